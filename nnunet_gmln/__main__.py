@@ -1,0 +1,4 @@
+from nnunet_gmln.cli.main import main
+
+if __name__ == "__main__":
+    main()

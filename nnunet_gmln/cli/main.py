@@ -1,0 +1,40 @@
+"""Assembles the subcommands and turns bad input into a message."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import typer
+
+from nnunet_gmln.errors import InputError
+
+_MODULES = (
+    "doctor",
+    "import_",
+    "plans",
+    "predict",
+    "export",
+    "evaluate",
+    "crossval",
+    "compare",
+    "benchmark",
+    "demo",
+)
+
+app = typer.Typer(
+    help="GMLN-BTS and HMNet for nnU-Net v2.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+for _module in _MODULES:
+    if find_spec(f"nnunet_gmln.cli.{_module}"):
+        app.command(_module.rstrip("_"))(import_module(f"nnunet_gmln.cli.{_module}").command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (InputError, OSError) as error:
+        sys.exit(f"Error: {error}")

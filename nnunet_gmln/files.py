@@ -1,0 +1,40 @@
+"""Writes that a kill cannot leave half done."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+STAGING_PREFIX = ".partial-"
+
+
+@contextmanager
+def atomic(destination: Path) -> Iterator[Path]:
+    """Yields a path of the same name to write a file or folder to; it becomes `destination` on success.
+
+    The path lies in a hidden folder beside the destination, where searches by file ending pass it over.
+    """
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(mkdtemp(prefix=STAGING_PREFIX, dir=destination.parent))
+    try:
+        draft = staging / destination.name
+        yield draft
+        if draft.is_file():
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        draft.replace(destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_text(destination: Path, text: str) -> None:
+    with atomic(destination) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(destination: Path, content: Any) -> None:
+    write_text(destination, json.dumps(content, indent=2) + "\n")
