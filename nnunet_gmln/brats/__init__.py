@@ -1,0 +1,1 @@
+"""BraTS data: editions, finding cases, reading and checking scans, splits and import."""

@@ -1,0 +1,117 @@
+"""What each BraTS edition calls its labels, and how to tell the editions apart."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from nnunet_gmln.errors import InputError
+
+
+class Tissue(StrEnum):
+    NECROSIS = "necrotic or non-enhancing core"
+    OEDEMA = "oedema"
+    ENHANCING = "enhancing tumour"
+    CAVITY = "resection cavity"
+    CYST = "cyst"
+
+
+REGION_TISSUES = {
+    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.CYST, Tissue.ENHANCING),
+    "TC": (Tissue.NECROSIS, Tissue.CYST, Tissue.ENHANCING),
+    "ET": (Tissue.ENHANCING,),
+    "NETC": (Tissue.NECROSIS,),
+    "SNFH": (Tissue.OEDEMA,),
+    "ED": (Tissue.OEDEMA,),
+    "CC": (Tissue.CYST,),
+    "RC": (Tissue.CAVITY,),
+}
+
+
+@dataclass(frozen=True)
+class Edition:
+    name: str
+    labels: Mapping[Tissue, int]
+    protocol: str
+
+    @property
+    def challenge(self) -> str:
+        return self.name.partition("-")[2].upper() or "GLI"
+
+    @property
+    def values(self) -> list[int]:
+        return sorted(self.labels.values())
+
+    def region(self, name: str) -> tuple[int, ...]:
+        """The label values of a region, such as (1, 4) for "TC" in 2021."""
+        return tuple(sorted(self.labels[tissue] for tissue in REGION_TISSUES[name] if tissue in self.labels))
+
+
+_UNTIL_2021 = {Tissue.NECROSIS: 1, Tissue.OEDEMA: 2, Tissue.ENHANCING: 4}
+_SINCE_2023 = {Tissue.NECROSIS: 1, Tissue.OEDEMA: 2, Tissue.ENHANCING: 3}
+_AFTER_SURGERY = {**_SINCE_2023, Tissue.CAVITY: 4}
+_PAEDIATRIC = {Tissue.ENHANCING: 1, Tissue.NECROSIS: 2, Tissue.CYST: 3, Tissue.OEDEMA: 4}
+_DECATHLON = {Tissue.OEDEMA: 1, Tissue.NECROSIS: 2, Tissue.ENHANCING: 3}
+
+EDITIONS = {
+    edition.name: edition
+    for edition in (
+        *(Edition(str(year), _UNTIL_2021, "legacy") for year in range(2017, 2022)),
+        *(Edition(f"2023-{task}", _SINCE_2023, "brats2023") for task in ("gli", "men", "met", "ssa", "ped")),
+        Edition("2024-gli", _AFTER_SURGERY, "brats2024"),
+        Edition("2024-ssa", _SINCE_2023, "brats2024"),
+        Edition("2024-ped", _PAEDIATRIC, "brats2024"),
+        Edition("2025-met", _AFTER_SURGERY, "brats2024"),
+        Edition("msd", _DECATHLON, "legacy"),
+    )
+}
+ASK_FOR_EDITION = f"Give --edition, one of {', '.join(EDITIONS)}."
+
+
+def get_edition(name: str) -> Edition:
+    if name.lower() not in EDITIONS:
+        raise InputError(f"There is no edition {name!r}. The editions are {', '.join(EDITIONS)}.")
+    return EDITIONS[name.lower()]
+
+
+def editions_named_by(case: str) -> tuple[str, ...]:
+    """The editions that name a case like this, oldest first."""
+    name = case.lower().replace("_", "-")
+    if match := re.match(r"brats-?(20\d\d)?-(gli|men|met|ssa|ped)-\d{5}-(\d{3})", name):
+        year, task, scan = match.groups()
+        if f"{year}-{task}" in EDITIONS:
+            return (f"{year}-{task}",)
+        if task == "gli":  # The post-treatment scans of 2024 are numbered from 100.
+            return ("2024-gli",) if int(scan) >= 100 else ("2023-gli",)
+        return tuple(edition for edition in EDITIONS if edition.endswith(task))
+    if match := re.match(r"brats(?:20)?(17|18|19|20|21)-", name):
+        return (f"20{match[1]}",)
+    return ("msd",) if re.fullmatch(r"brats-\d{3}", name) else ()
+
+
+def candidate_editions(cases: Iterable[str]) -> list[Edition]:
+    """The editions that fit the names of all cases, oldest first."""
+    examples = {editions_named_by(case): case for case in cases}
+    if () in examples:
+        raise InputError(f"The name {examples[()]!r} does not tell the BraTS edition. {ASK_FOR_EDITION}")
+    if all(EDITIONS[names[0]].labels is _UNTIL_2021 for names in examples):
+        return [EDITIONS[max(examples)[0]]]
+    common = [edition for name, edition in EDITIONS.items() if all(name in names for names in examples)]
+    if not common:
+        found = "; ".join(f"{case} of {' or '.join(names)}" for names, case in examples.items())
+        raise InputError(f"The cases are named after different editions: {found}. {ASK_FOR_EDITION}")
+    return common
+
+
+def edition_with_labels(candidates: Sequence[Edition], values: Collection[int]) -> Edition:
+    """The oldest of the candidates that has all the label values found in a dataset."""
+    found = set(values) - {0}
+    fitting = [edition for edition in candidates if found <= set(edition.values)]
+    # A 4 without any 3 is what a renamed copy of the older data looks like.
+    if not fitting or (4 in found and 3 not in found and fitting[0].labels is _AFTER_SURGERY):
+        names = " or ".join(edition.name for edition in candidates)
+        raise InputError(
+            f"The cases are named as in {names}, but their labels {sorted(found)} suggest another edition. "
+            f"{ASK_FOR_EDITION}"
+        )
+    return fitting[0]
