@@ -1,4 +1,4 @@
-"""Generated brains with tumours, laid out like a BraTS download. For demos and tests; they are not anatomy."""
+"""Generated brains with tumours, laid out like a BraTS download, for demos and tests."""
 
 from pathlib import Path
 

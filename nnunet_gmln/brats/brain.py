@@ -1,0 +1,83 @@
+"""Tells a skull-stripped brain from a head, and restores a zero background.
+
+nnU-Net normalises within the voxels that are not zero, so anything else around the brain changes every value.
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+import cc3d
+import numpy as np
+
+from nnunet_gmln.brats.grid import Grid
+
+_MAX_BRAIN_ML = 2400  # Adult brains with their fluid stay below 2,000 mL; heads are near 3,500.
+_SCALP_AND_SKULL = 0.16  # The share of a head's width, from each side, in which they lie.
+
+
+def background_of(voxels: np.ndarray) -> float | None:
+    """The value that fills the corners of the volume, or None if they are noisy."""
+    ends = [(slice(max(1, size // 10)), slice(-max(1, size // 10), None)) for size in voxels.shape]
+    corners = np.stack([voxels[corner].ravel() for corner in product(*ends)])
+    value = np.quantile(corners, 0.5, method="lower")
+    return value.item() if np.median((corners == value).mean(axis=1)) >= 0.95 else None
+
+
+def zero_backgrounds(channels: Sequence[np.ndarray], backgrounds: Sequence[float | None]) -> list[np.ndarray]:
+    """Sets constant backgrounds to zero, sparing tissue that happens to have the same value."""
+    if not any(backgrounds):
+        return list(channels)
+    blanks = [voxels == (value or 0) for voxels, value in zip(channels, backgrounds, strict=True)]
+    cleaned = []
+    for voxels, value, blank in zip(channels, backgrounds, blanks, strict=True):
+        if value and ((voxels < value).any() and (voxels > value).any()):
+            parts = cc3d.connected_components(np.ascontiguousarray(blank), connectivity=6)
+            corners = parts[np.ix_(*[[0, -1]] * 3)]
+            outside = np.isin(parts, corners[corners > 0])
+            blank = outside | np.logical_and.reduce(blanks) if len(blanks) > 1 else outside
+        cleaned.append(np.where(blank, 0, voxels) if value else voxels)
+    return cleaned
+
+
+def sign_of_skull(voxels: np.ndarray, grid: Grid, *, is_t1: bool) -> str | None:
+    """What shows that a scan with a zero background holds more than a brain, if anything does."""
+    millilitres = np.count_nonzero(voxels != 0) * grid.voxel_ml
+    if millilitres > _MAX_BRAIN_ML:
+        return f"it fills {millilitres:,.0f} mL, and a brain less than {_MAX_BRAIN_ML:,}"
+    if is_t1 and _sides_with_scalp(voxels) >= 3:
+        return "a layer like scalp and skull surrounds the brain"
+    return None
+
+
+def _sides_with_scalp(t1: np.ndarray) -> int:
+    """On how many of the six sides the way in crosses a bright layer and a dark one, or a very bright one.
+
+    In a stripped brain T1 only rises on the way in: fluid, grey matter, white matter.
+    """
+    filled = t1 != 0
+    spans = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    head = t1[tuple(slice(span[0], span[-1] + 1) for span in spans)]
+    sample = head[::2, ::2, ::2]
+    if not sample.any():
+        return 0
+    dark, typical = np.quantile(sample[sample != 0].astype(np.float32), (0.01, 0.5))
+    # Where all tissue is alike, noise must not pass for layers.
+    scale = max(typical - dark, 0.5 * abs(typical), np.finfo(np.float32).tiny)
+    sides = 0
+    for axis, step in product(range(3), (1, -1)):
+        profile = 1 + (_inward_profile(np.moveaxis(head, axis, 0)[::step], dark) - typical) / scale
+        outer = np.maximum.accumulate(profile)
+        inner = np.maximum.accumulate(profile[::-1])[::-1]
+        sides += bool(
+            (np.minimum(outer, inner) - profile).max() > 0.4 or profile[: len(profile) // 2 + 1].max() > 1.7
+        )
+    return sides
+
+
+def _inward_profile(head: np.ndarray, dark: float) -> np.ndarray:
+    """The median intensity by depth under the surface, over the central rays along the first axis."""
+    length, height, width = head.shape
+    rays = head[:, height // 3 : height - height // 3, width // 3 : width - width // 3].reshape(length, -1)
+    depths = (rays != 0).argmax(axis=0) + np.arange(int(_SCALP_AND_SKULL * length) + 1)[:, None]
+    values = np.take_along_axis(rays, np.minimum(depths, length - 1), axis=0)
+    return np.median(np.where(values == 0, dark, values), axis=1)

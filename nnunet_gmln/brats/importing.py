@@ -1,0 +1,138 @@
+"""Turns a BraTS download into an nnU-Net dataset."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nnunet_gmln.brats.cases import find_cases, walk
+from nnunet_gmln.brats.contrast import check_enhancing_is_brightest
+from nnunet_gmln.brats.conversion import Converted, Converter
+from nnunet_gmln.brats.editions import Edition, candidate_editions, edition_with_labels, get_edition
+from nnunet_gmln.brats.names import patient_of
+from nnunet_gmln.brats.parallel import Progress, map_cases
+from nnunet_gmln.brats.record import describe_dataset
+from nnunet_gmln.brats.scans import Expectations
+from nnunet_gmln.brats.splits import Splits, split_by_patient, split_like_nnunet
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
+
+
+@dataclass(frozen=True)
+class Imported:
+    folder: Path
+    edition: Edition
+    cases: Sequence[Converted]
+    splits: Splits
+    skipped: Sequence[InputError]
+    unused_files: Sequence[Path]
+
+
+def import_dataset(
+    source: Path,
+    dataset_id: int,
+    *,
+    name: str = "BraTS",
+    edition: str | None = None,
+    relabel: Mapping[int, int] | None = None,
+    nnunet_split: bool = False,
+    skip_bad: bool = False,
+    trust_voxel_order: bool = False,
+    trust_labels: bool = False,
+    allow_skull: bool = False,
+    workers: int | None = None,
+    progress: Progress | None = None,
+) -> Imported:
+    """Writes `$nnUNet_raw/Dataset<id>_<name>`, completely or not at all. docs/import.md has the options."""
+    folder = _destination(Path(source), dataset_id, name)
+    given = get_edition(edition) if edition else None
+    cases = find_cases(source, numbered=False, decathlon=given is get_edition("msd"))
+    if not any(case.channels for case in cases):
+        cause = next((problem for case in cases for problem in case.problems), "no file names a modality")
+        raise InputError(f"{source} holds no usable scan: {cause}.")
+    candidates = [given] if given else candidate_editions(case.name for case in cases if case.channels)
+    # Editions that share their names store labels unchanged, and the latest has all values of the others.
+    widest = candidates[-1]
+    expected = Expectations(skull_stripped=None if allow_skull or widest.challenge == "PED" else True)
+
+    with _claim(folder, dataset_id), atomic(folder) as draft:
+        converter = Converter(draft, widest, expected, relabel or {}, trust_voxel_order)
+        converted, errors = map_cases(converter, cases, workers, progress)
+        training = [case for case in converted if case.labelled]
+        if errors and not (skip_bad and training):
+            fix = " Fix them, or leave them out with --skip-bad." if training else ""
+            listed = "\n".join(map(str, errors))
+            raise InputError(
+                f"{len(errors)} of {len(cases)} cases are unusable.\n{listed}\nNothing was imported.{fix}"
+            )
+        if not training:
+            raise InputError(
+                f"No case in {source} has a label (ID_seg.nii.gz), so there is nothing to train on."
+            )
+        found = given or edition_with_labels(
+            candidates, {value for case in training for value in case.label_ml}
+        )
+        if not trust_labels:
+            check_enhancing_is_brightest([case.brightness for case in training], found)
+        splits = _describe(draft, found, training, nnunet_split)
+
+    used = {path for case in cases for path in case.files}
+    unused = [path for _, paths in walk(source) for path in paths if path not in used]
+    return Imported(folder, found, converted, splits, errors, unused)
+
+
+def _destination(source: Path, dataset_id: int, name: str) -> Path:
+    if not 1 <= dataset_id <= 999:
+        raise InputError(f"nnU-Net's dataset ids run from 1 to 999, not {dataset_id}.")
+    if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", name):
+        raise InputError(f"The dataset's name may hold letters, digits and single - or _, unlike {name!r}.")
+    if not os.environ.get("nnUNet_raw"):  # noqa: SIM112
+        raise InputError(
+            "Set nnUNet_raw to the folder for nnU-Net's datasets: export nnUNet_raw=/path/to/raw"
+        )
+    raw = Path(os.environ["nnUNet_raw"])  # noqa: SIM112
+    if raw.resolve().is_relative_to(source.resolve()):
+        raise InputError(
+            f"nnUNet_raw ({raw}) lies inside the source. Name the folder of the download itself."
+        )
+    return raw / f"Dataset{dataset_id:03}_{name}"
+
+
+@contextmanager
+def _claim(folder: Path, dataset_id: int) -> Iterator[None]:
+    """Holds an unused dataset id, and clears what a killed import of it left behind."""
+    from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
+
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder.parent / f".import-{dataset_id:03}.lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"Another import is writing dataset {dataset_id}.") from error
+    with lock:
+        if len(taken := find_candidate_datasets(dataset_id)):
+            raise InputError(
+                f"{taken[0]} already exists in nnUNet_raw, nnUNet_preprocessed or nnUNet_results. "
+                "Choose another --dataset-id."
+            )
+        for leftover in list(folder.parent.glob(f"{STAGING_PREFIX}*/Dataset{dataset_id:03}_*")):
+            shutil.rmtree(leftover.parent)
+        yield
+
+
+def _describe(dataset: Path, edition: Edition, training: Sequence[Converted], nnunet_split: bool) -> Splits:
+    patients = {case.name: patient_of(case.name) for case in training}
+    states = {case.skull_stripped for case in training}
+    stripped = states.pop() if len(states) == 1 else None
+    write_json(
+        dataset / "dataset.json",
+        describe_dataset(edition, len(training), skull_stripped=stripped, patients=patients),
+    )
+    splits = split_like_nnunet(list(patients)) if nnunet_split else split_by_patient(patients)
+    if splits:  # nnU-Net's planner copies the file to nnUNet_preprocessed, where every trainer reads it.
+        write_json(dataset / "splits_final.json", splits)
+    return splits

@@ -1,0 +1,93 @@
+"""`nnunet-gmln import`"""
+
+from enum import StrEnum
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnunet_gmln.brats.editions import EDITIONS
+from nnunet_gmln.brats.names import patient_of
+from nnunet_gmln.cli.terminal import case_progress, print_table
+
+if TYPE_CHECKING:
+    from nnunet_gmln.brats.importing import Imported
+
+
+class Split(StrEnum):
+    PATIENT = "patient"
+    NNUNET = "nnunet"
+
+
+def command(
+    source: Annotated[Path, typer.Argument(help="The unpacked download. It is only read.")],
+    dataset_id: Annotated[int, typer.Option(help="An unused nnU-Net dataset id, 1 to 999.")],
+    edition: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(EDITIONS)}. By default, from names and labels.")
+    ] = None,
+    name: Annotated[str, typer.Option(help="The dataset's folder is Dataset<id>_<name>.")] = "BraTS",
+    split: Annotated[Split, typer.Option(help="Folds by patient, or nnU-Net's own by case.")] = Split.PATIENT,
+    relabel: Annotated[
+        str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out unusable cases.")] = False,
+    trust_voxel_order: Annotated[
+        bool, typer.Option("--trust-voxel-order", help="Where a label's header disagrees, use the images'.")
+    ] = False,
+    trust_labels: Annotated[
+        bool,
+        typer.Option("--trust-labels", help="Go on if the enhancing label is not the brightest on T1ce."),
+    ] = False,
+    allow_skull: Annotated[bool, typer.Option("--allow-skull", help="Accept scans with a skull.")] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
+    ] = None,
+) -> None:
+    """Turn a BraTS download of any edition into a checked nnU-Net dataset with five folds."""
+    from nnunet_gmln.brats.importing import import_dataset
+    from nnunet_gmln.brats.labels import parse_relabel
+
+    with case_progress("Importing") as progress:
+        imported = import_dataset(
+            source,
+            dataset_id,
+            name=name,
+            edition=edition,
+            relabel=parse_relabel(relabel),
+            nnunet_split=split is Split.NNUNET,
+            skip_bad=skip_bad,
+            trust_voxel_order=trust_voxel_order,
+            trust_labels=trust_labels,
+            allow_skull=allow_skull,
+            workers=workers,
+            progress=progress,
+        )
+    for error in imported.skipped:
+        typer.echo(f"Skipped {error}", err=True)
+    _print_census(imported, split)
+    typer.echo(f"Next: nnUNetv2_plan_and_preprocess -d {dataset_id} -c 3d_fullres --verify_dataset_integrity")
+
+
+def _print_census(imported: "Imported", split: Split) -> None:
+    training = [case for case in imported.cases if case.labelled]
+    patients = {patient_of(case.name) for case in training}
+    typer.echo(f"Wrote {imported.folder} (edition {imported.edition.name})")
+    typer.echo(f"Training cases: {len(training)}; patients: {len(patients)}")
+    typer.echo(f"Test cases, without a label: {len(imported.cases) - len(training)}")
+    if imported.skipped:
+        typer.echo(f"Skipped cases: {len(imported.skipped)}")
+    if imported.unused_files:
+        typer.echo(f"Image files not used: {len(imported.unused_files)}, such as {imported.unused_files[0]}")
+
+    rows = []
+    for tissue, value in sorted(imported.edition.labels.items(), key=lambda label: label[1]):
+        volumes = [case.label_ml[value] for case in training if value in case.label_ml]
+        rows.append((str(value), tissue, str(len(volumes)), f"{median(volumes):.1f}" if volumes else "-"))
+    print_table(("label", "tissue", "cases", "median mL"), rows, text_columns=2)
+
+    if imported.splits:
+        sizes = ", ".join(str(len(fold["val"])) for fold in imported.splits)
+        typer.echo(f"Five folds by {'patient' if split is Split.PATIENT else 'case'}, of {sizes} cases.")
+    else:
+        typer.echo("No folds: cross-validation needs at least five patients. Train with the fold `all`.")
