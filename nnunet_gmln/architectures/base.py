@@ -1,0 +1,112 @@
+"""What both networks share: sizes, precision, layout, and fast repeated inference."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from math import inf
+
+import torch
+import torch.nn.functional as F
+from dynamic_network_architectures.architectures.abstract_arch import AbstractDynamicNetworkArchitectures
+from torch import Tensor, nn
+
+from nnunet_gmln import acceleration
+from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.cost import count_cost
+from nnunet_gmln.architectures.ops.graphs import InferenceGraphs
+from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
+from nnunet_gmln.architectures.ops.weight_cache import WeightCache
+from nnunet_gmln.errors import InputError
+
+
+class Decoder(nn.Module):
+    """Turns the encoder's features into logits [B, D, H, W, classes], one tensor a head, finest first.
+
+    `seg_layers[i]` predicts at 1 / `output_strides[i]` of the input's size. All but the first are
+    auxiliary, and run only while `deep_supervision` is set.
+    """
+
+    seg_layers: nn.ModuleList
+    output_strides: tuple[int, ...]
+    deep_supervision: bool = False
+
+    def auxiliary_logits(self, features: Sequence[Tensor]) -> list[Tensor]:
+        if not self.deep_supervision:
+            return []
+        return [head(x) for head, x in zip(list(self.seg_layers)[1:], features, strict=False)]
+
+
+class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
+    """Maps [B, channels, D, H, W] of any size to logits [B, classes, D, H, W].
+
+    With `decoder.deep_supervision` set it returns a list, one entry for each of `decoder.output_strides`.
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        decoder: Decoder,
+        *,
+        input_channels: int,
+        size_multiple: int,
+        deep_supervision: bool,
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.decoder = decoder
+        self.decoder.deep_supervision = deep_supervision
+        self.input_channels = input_channels
+        self.size_multiple = size_multiple
+        self.key_to_encoder = "encoder.stages"
+        self.key_to_stem = "encoder.stem"
+        self._weight_cache = WeightCache()
+        self._graphs = InferenceGraphs()
+
+    def forward(self, x: Tensor) -> Tensor | list[Tensor]:
+        if x.ndim != 5 or x.shape[1] != self.input_channels:
+            raise InputError(f"Expected [batch, {self.input_channels}, D, H, W], but got {list(x.shape)}.")
+        device = x.device.type
+        mixed_precision = device != "meta" and torch.is_autocast_enabled(device)
+        if mixed_precision:
+            x = x.to(torch.get_autocast_dtype(device))
+        # Autocast would round the kernels before they are merged.
+        with torch.autocast(device, enabled=False) if mixed_precision else nullcontext():
+            logits = self._logits(x) if torch.compiler.is_compiling() else self._eager_logits(x)
+        return logits if self.decoder.deep_supervision else logits[0]
+
+    def _logits(self, x: Tensor) -> list[Tensor]:
+        size = x.shape[2:]
+        padding = [amount for side in reversed(size) for amount in (0, -side % self.size_multiple)]
+        heads = self.decoder(self.encoder(ops.channels_last(F.pad(x, padding))))
+        logits = []
+        for head, stride in zip(heads, self.decoder.output_strides, strict=False):
+            depth, height, width = (
+                max(1, round(side / stride)) for side in size
+            )  # as nnU-Net sizes its targets
+            logits.append(ops.channels_first(head[:, :depth, :height, :width]).contiguous())
+        return logits
+
+    def _eager_logits(self, x: Tensor) -> list[Tensor]:
+        if x.is_cpu:
+            reuse_freed_memory()
+        if self.training or not torch.is_inference_mode_enabled() or x.is_meta or torch.jit.is_tracing():
+            return self._logits(x)
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            logits = self._logits(x)
+        elif x.is_cuda and acceleration.is_enabled("graphs"):
+            logits = self._graphs.run(self, self._logits, x, variant=self.decoder.deep_supervision)
+        else:
+            with self._weight_cache.following(self.parameters()):
+                logits = self._logits(x)
+        # nnU-Net's predictor stops at an infinite logit, but takes NaN for background.
+        return [head.nan_to_num(nan=inf, posinf=inf, neginf=inf) for head in logits]
+
+    def compute_conv_feature_map_size(self, input_size: Sequence[int]) -> int:
+        """The values that convolutions and matrix products write for one sample."""
+        return count_cost(self, (self.input_channels, *input_size)).feature_values
+
+    @staticmethod
+    def initialize(module: nn.Module) -> None:
+        """PyTorch's default initialisation, which the recipes are tuned for."""
+        reset = getattr(module, "reset_parameters", None)
+        if reset is not None:
+            reset()

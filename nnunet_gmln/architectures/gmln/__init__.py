@@ -1,0 +1,1 @@
+"""GMLN-BTS. Equation numbers are those of its paper."""

@@ -1,0 +1,56 @@
+"""G2MCIM, the graph of modalities (eq. 3-11), and the stem that it is the centre of."""
+
+import torch
+from torch import Tensor, nn
+
+from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.gmln.modality_encoder import (
+    MODALITY_CHANNELS,
+    ModalityEncoder,
+    ModalityProjection,
+)
+
+
+class GraphInteraction(nn.Module):
+    """Averages V [B, M, 16] -> edge weights S [B, target, source, 16], which sum to 1 over the sources."""
+
+    def __init__(self, modalities: int) -> None:
+        super().__init__()
+        pair = 2 * MODALITY_CHANNELS
+        self.relations = nn.ModuleList(  # eq. 6
+            nn.Sequential(nn.Linear(pair, pair), nn.LeakyReLU(), nn.Linear(pair, MODALITY_CHANNELS))
+            for _ in range(modalities)
+        )
+
+    def forward(self, averages: Tensor) -> Tensor:
+        pairs = torch.cat(torch.broadcast_tensors(averages[:, :, None], averages[:, None]), -1)  # eq. 5
+        scores = [relation(pairs[:, target]) for target, relation in enumerate(self.relations)]  # eq. 7
+        return torch.stack(scores, 1).softmax(2)  # eq. 8
+
+
+class ModalityStem(nn.Module):
+    """Encodes each modality, exchanges features along the graph and fuses: [B, D, H, W, M] -> 16 channels.
+
+    The edge weights are the same at every voxel, so eq. 2's convolution, eq. 10-11 and the fusion are
+    one small matrix per sample, and the 16 M mixed channels never exist.
+    """
+
+    def __init__(self, modalities: int, *, modality_encoders: bool, graph_interaction: bool) -> None:
+        super().__init__()
+        encoder = ModalityEncoder if modality_encoders else ModalityProjection
+        self.encoders = nn.ModuleList(encoder() for _ in range(modalities))
+        self.graph = GraphInteraction(modalities) if graph_interaction else None
+        self.fusion = nn.Linear(modalities * MODALITY_CHANNELS, MODALITY_CHANNELS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = [encoder(x[..., index, None].contiguous()) for index, encoder in enumerate(self.encoders)]
+        fusion = self.fusion.weight.unflatten(1, (len(features), -1)).expand(
+            len(x), -1, -1, -1
+        )  # [B, out, M, 16]
+        if self.graph is not None:
+            edges = self.graph(torch.stack([z.average() for z in features], 1))
+            fusion = fusion + (fusion[:, :, :, None] * edges[:, None]).sum(2)  # eq. 10-11
+        by_modality = list(zip(fusion.unbind(2), features, strict=True))
+        matrix = torch.cat([rows @ z.matrix for rows, z in by_modality], -1)
+        bias = self.fusion.bias + sum(rows @ z.bias for rows, z in by_modality)
+        return ops.mix_per_sample([volume for z in features for volume in z.volumes], matrix, bias)

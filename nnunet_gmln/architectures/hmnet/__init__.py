@@ -1,0 +1,1 @@
+"""HMNet. Equation and table numbers are those of its paper."""

@@ -1,0 +1,48 @@
+"""The blocks that LCC is compared with (tables 6-8). They treat each branch by itself."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from nnunet_gmln.architectures.hmnet.channel_weighting import shuffle_together
+from nnunet_gmln.architectures.hmnet.units import dense_unit, depthwise_unit, pointwise_unit
+
+
+class Bottleneck(nn.Module):
+    """HRNet's residual block, a quarter as wide inside."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        inner = width // 4
+        self.layers = nn.Sequential(
+            pointwise_unit(width, inner, relu=True),
+            dense_unit(inner, inner, relu=True),
+            pointwise_unit(inner, width),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + self.layers(x)).relu_()
+
+
+class ShuffleBlock(nn.Module):
+    """ShuffleNet V2's block in three dimensions."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        half = width // 2
+        self.layers = nn.Sequential(
+            pointwise_unit(half, half, relu=True), depthwise_unit(half), pointwise_unit(half, half, relu=True)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        kept, active = x.chunk(2, -1)
+        return shuffle_together(kept, self.layers(active))
+
+
+class EachBranch(nn.Module):
+    def __init__(self, block: Callable[[int], nn.Module], widths: Sequence[int]) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(block(width) for width in widths)
+
+    def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
+        return [block(x) for block, x in zip(self.branches, branches, strict=True)]

@@ -1,0 +1,148 @@
+"""HMNet (table 1): a stem, four stages of parallel resolutions, and a last stage with a skip."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, get_args
+
+from torch import Tensor, nn
+
+from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.base import Decoder, SegmentationNetwork
+from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, EachBranch, ShuffleBlock
+from nnunet_gmln.architectures.hmnet.channel_weighting import ConditionalChannelWeighting
+from nnunet_gmln.architectures.hmnet.fusion import FusionKind, MultiResolutionFusion, downsampling
+from nnunet_gmln.architectures.hmnet.units import dense_unit
+from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv, Pointwise
+from nnunet_gmln.errors import InputError
+
+BlockKind = Literal["lcc", "shuffle", "bottleneck"]
+
+_WIDTHS = (32, 64, 128, 256)
+_BRANCHES_PER_STAGE = (2, 3, 4, 4)
+_BLOCKS: dict[BlockKind, Callable[[Sequence[int]], nn.Module]] = {
+    "lcc": ConditionalChannelWeighting,
+    "shuffle": partial(EachBranch, ShuffleBlock),
+    "bottleneck": partial(EachBranch, Bottleneck),
+}
+
+
+class Stage(nn.Module):
+    """One stage of PMRNet: perhaps a new, coarser branch, then the blocks, then the fusion."""
+
+    def __init__(
+        self, widths: Sequence[int], *, grows: bool, block: BlockKind, blocks: int, fusion: FusionKind
+    ) -> None:
+        super().__init__()
+        self.new_branch = downsampling(widths[-2], widths[-1], 1, fusion) if grows else None
+        self.blocks = nn.Sequential(*(_BLOCKS[block](widths) for _ in range(blocks)))
+        self.fusion = MultiResolutionFusion(widths, fusion)
+
+    def forward(self, branches: list[Tensor]) -> list[Tensor]:
+        if self.new_branch is not None:
+            branches = [*branches, self.new_branch(branches[-1]).relu()]
+        return self.fusion(self.blocks(branches))
+
+
+class HMNetEncoder(nn.Module):
+    """[B, D, H, W, C] -> the stem's full-resolution features, and the four branches."""
+
+    def __init__(
+        self, inputs: int, *, block: BlockKind, blocks: int, fusion: FusionKind, stem_stride: int
+    ) -> None:
+        super().__init__()
+        width = _WIDTHS[0]
+        self.stem = dense_unit(inputs, width, relu=True, conv=NarrowConv)
+        self.stem_halvings = nn.Sequential(
+            *(dense_unit(width, width, stride=2, relu=True) for _ in range(stem_stride // 2))
+        )
+        self.stages = nn.Sequential(
+            *(
+                Stage(_WIDTHS[:after], grows=after > before, block=block, blocks=blocks, fusion=fusion)
+                for before, after in zip((1, *_BRANCHES_PER_STAGE), _BRANCHES_PER_STAGE, strict=False)
+            )
+        )
+
+    def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        stem = self.stem(x)
+        return stem, self.stages([self.stem_halvings(stem)])
+
+
+class HMNetDecoder(Decoder):
+    """The last stage. Its 480 -> 32 convolution is split by branch, and mixes channels before upsampling."""
+
+    def __init__(self, classes: int, *, skip: bool, stem_stride: int, auxiliary_heads: bool) -> None:
+        super().__init__()
+        self.skip = skip
+        self.stem_stride = stem_stride
+        self.merge = nn.Conv3d(sum(_WIDTHS), _WIDTHS[0], 3, padding=1, bias=False)
+        self.norm = GroupNorm(_WIDTHS[0], relu=True)
+        auxiliary_widths = _WIDTHS[:2] if auxiliary_heads else ()
+        self.output_strides = (1, stem_stride, 2 * stem_stride) if auxiliary_heads else (1,)
+        self.seg_layers = nn.ModuleList(
+            [NarrowConv(_WIDTHS[0], classes, 3), *(Pointwise(width, classes) for width in auxiliary_widths)]
+        )
+
+    def forward(self, features: tuple[Tensor, list[Tensor]]) -> list[Tensor]:
+        stem, branches = features
+        kernels = self._kernels_by_branch()
+        merged = ops.conv(branches[0], kernels[0])
+        for level in range(1, len(branches)):
+            merged = merged + ops.upsample_then_conv(branches[level], kernels[level], 2**level)
+        merged = self.norm(merged)
+        full = ops.upsample(merged, self.stem_stride)
+        if self.skip:
+            full = full + stem
+        return [self.seg_layers[0](full), *self.auxiliary_logits([merged, branches[1]])]
+
+    @ops.once_per_weights
+    def _kernels_by_branch(self) -> tuple[Tensor, ...]:
+        return self.merge.weight.split(list(_WIDTHS), 1)
+
+
+class HMNet(SegmentationNetwork):
+    """The hierarchical multi-scale network; the settings are the ablations of its tables 6 to 8.
+
+    Args:
+        input_channels: Modalities.
+        num_classes: Labels or regions.
+        deep_supervision: Return a list with every head's logits.
+        auxiliary_heads: Add heads at the sizes of the two finest branches.
+        block: "lcc", ShuffleNet V2's "shuffle", or HRNet's "bottleneck".
+        blocks_per_stage: Blocks before each fusion.
+        fusion: "lmrf"; HRNet's "plain"; or "separable", which is plain upwards and LMRF downwards.
+        skip: Add the stem's full-resolution features before the last convolution.
+        stem_stride: 2 or 4; the finest branch of a 128^3 patch is then 64^3 or 32^3.
+    """
+
+    def __init__(
+        self,
+        input_channels: int,
+        num_classes: int,
+        *,
+        deep_supervision: bool = False,
+        auxiliary_heads: bool = False,
+        block: BlockKind = "lcc",
+        blocks_per_stage: int = 1,
+        fusion: FusionKind = "lmrf",
+        skip: bool = True,
+        stem_stride: Literal[2, 4] = 2,
+    ) -> None:
+        for name, value, choices in (
+            ("block", block, get_args(BlockKind)),
+            ("fusion", fusion, get_args(FusionKind)),
+            ("stem_stride", stem_stride, (2, 4)),
+        ):
+            if value not in choices:
+                raise InputError(f"HMNet's {name} must be one of {choices}, not {value!r}.")
+        if blocks_per_stage < 1:
+            raise InputError(f"HMNet's blocks_per_stage must be at least 1, not {blocks_per_stage}.")
+        super().__init__(
+            HMNetEncoder(
+                input_channels, block=block, blocks=blocks_per_stage, fusion=fusion, stem_stride=stem_stride
+            ),
+            HMNetDecoder(num_classes, skip=skip, stem_stride=stem_stride, auxiliary_heads=auxiliary_heads),
+            input_channels=input_channels,
+            size_multiple=8 * stem_stride,
+            deep_supervision=deep_supervision,
+        )
+        self.keys_to_in_proj = ("encoder.stem.0",)

@@ -1,0 +1,62 @@
+"""PyTorch's layers, with their parameters and initialisation, applied to [B, D, H, W, C]."""
+
+from torch import Tensor, nn
+
+from nnunet_gmln.architectures import ops
+
+
+class Pointwise(nn.Linear):
+    """A 1x1x1 convolution."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.pointwise(x, self.weight, self.bias)
+
+
+class Conv(nn.Conv3d):
+    """A dense convolution, zero-padded by half its kernel unless told otherwise."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        padding: int | None = None,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(inputs, outputs, size, stride, size // 2 if padding is None else padding, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.conv(x, self.weight, self.bias, stride=self.stride, padding=int(self.padding[0]))
+
+
+class NarrowConv(Conv):
+    """A `Conv` of few channels at full resolution."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.narrow_conv(x, self.weight, self.bias, stride=self.stride[0])
+
+
+class DepthwiseConv(nn.Conv3d):
+    def __init__(self, channels: int, *, stride: int = 1, bias: bool = True) -> None:
+        super().__init__(channels, channels, 3, stride, 1, groups=channels, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.depthwise_conv(x, self.weight, self.bias, stride=self.stride[0])
+
+
+class GroupNorm(nn.GroupNorm):
+    """GroupNorm and, if asked, the ReLU after it."""
+
+    def __init__(self, channels: int, *, groups: int = 8, relu: bool = False) -> None:
+        super().__init__(groups, channels)
+        self.relu = relu
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, self, relu=self.relu)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self)

@@ -1,0 +1,47 @@
+"""Fast forms of common layers, on channels-last tensors. Nothing here knows a network.
+
+Activations set the precision; weights are merged in their own and cast where they are used.
+"""
+
+from nnunet_gmln.architectures.ops.attention import attention
+from nnunet_gmln.architectures.ops.channelwise import gate, global_average
+from nnunet_gmln.architectures.ops.convolution import conv, depthwise_conv, narrow_conv
+from nnunet_gmln.architectures.ops.forms import forced_form
+from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, unpack
+from nnunet_gmln.architectures.ops.mixing import chain, mix_per_sample, pointwise
+from nnunet_gmln.architectures.ops.normalisation import batch_norm, group_norm, layer_norm
+from nnunet_gmln.architectures.ops.pooling import local_average
+from nnunet_gmln.architectures.ops.resampling import (
+    double_then_conv,
+    transposed_conv,
+    upsample,
+    upsample_nearest,
+    upsample_then_conv,
+)
+from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
+
+__all__ = [
+    "attention",
+    "batch_norm",
+    "chain",
+    "channels_first",
+    "channels_last",
+    "conv",
+    "depthwise_conv",
+    "double_then_conv",
+    "forced_form",
+    "gate",
+    "global_average",
+    "group_norm",
+    "layer_norm",
+    "local_average",
+    "mix_per_sample",
+    "narrow_conv",
+    "once_per_weights",
+    "pointwise",
+    "transposed_conv",
+    "unpack",
+    "upsample",
+    "upsample_nearest",
+    "upsample_then_conv",
+]

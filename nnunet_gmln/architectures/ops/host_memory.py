@@ -1,0 +1,20 @@
+"""Keeps the C allocator from handing large tensors back to the system after every layer."""
+
+import ctypes
+import platform
+from functools import cache
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """glibc maps each large block afresh, and faulting its pages in costs more than most layers.
+
+    This holds for the whole process, which then keeps up to 2 GB of freed memory for reuse.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,66 @@
+"""Remembers what is derived from weights alone, such as merged kernels, until the weights change."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_active_cache: ContextVar["WeightCache | None"] = ContextVar("weight_cache", default=None)
+
+
+class WeightCache:
+    """The results of `once_per_weights` functions for one network."""
+
+    def __init__(self) -> None:
+        self._weights: Tensor | None = None
+        # The arguments are held with each result, so that their ids stay taken.
+        self._results: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
+        self._derived_ids: set[int] = set()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return WeightCache, ()  # ids mean nothing in a copy
+
+    @contextmanager
+    def following(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """Serves the block from the cache, emptied first if any weight differs from last time.
+
+        Values are compared because version counters miss `.data` edits and replayed CUDA graphs.
+        """
+        weights = torch.cat([parameter.reshape(-1) for parameter in parameters])
+        known = self._weights
+        same_kind = known is not None and (known.device, known.dtype) == (weights.device, weights.dtype)
+        if known is None or not same_kind or not torch.equal(known, weights):
+            self._weights, self._results, self._derived_ids = weights, {}, set()
+        token = _active_cache.set(self)
+        try:
+            yield
+        finally:
+            _active_cache.reset(token)
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not all(isinstance(t, nn.Parameter) or id(t) in self._derived_ids for t in tensors):
+            return function(*arguments)
+        key = (function, *(id(a) if isinstance(a, Tensor) else a for a in arguments))
+        if key not in self._results:
+            result = function(*arguments)
+            self._results[key] = result, arguments
+            self._derived_ids.update(map(id, result if isinstance(result, tuple | list) else [result]))
+        return self._results[key][0]
+
+
+def once_per_weights(function: Function) -> Function:
+    """Marks a function that depends only on parameters and on hashable, positional settings."""
+
+    @wraps(function)
+    def cached(*arguments: Any) -> Any:
+        cache = None if torch.compiler.is_compiling() else _active_cache.get()
+        return function(*arguments) if cache is None else cache.call(function, arguments)
+
+    return cast(Function, cached)

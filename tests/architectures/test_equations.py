@@ -1,0 +1,90 @@
+"""The fast networks against the papers' literal equations, in double precision."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from nnunet_gmln.architectures import GMLN, HMNet, ops
+from tests.architectures import literal
+
+LITERAL = {GMLN: literal.gmln, HMNet: literal.hmnet}
+ABLATIONS = [
+    (GMLN, {"modality_encoders": False, "graph_interaction": False, "refined_upsampling": False}),
+    (GMLN, {"modality_encoders": False, "refined_upsampling": False}),
+    (GMLN, {"graph_interaction": False, "refined_upsampling": False}),
+    (HMNet, {"block": "bottleneck", "fusion": "plain", "blocks_per_stage": 2, "skip": False}),
+    (HMNet, {"block": "shuffle", "fusion": "separable", "stem_stride": 4}),
+]
+
+
+def perturbed(architecture, channels, classes, **settings):
+    """Fresh norms scale by 1 and shift by 0, which would hide mistakes."""
+    torch.manual_seed(0)
+    network = architecture(
+        channels, classes, auxiliary_heads=True, deep_supervision=True, **settings
+    ).double()
+    with torch.no_grad():
+        for tensor in network.state_dict().values():
+            if tensor.ndim == 1:
+                tensor.add_(0.2 * torch.rand_like(tensor))
+    return network
+
+
+def assert_equal_to_literal(network, settings, x, form):
+    reference = deepcopy(network)
+    x.requires_grad_()
+    with ops.forced_form(form):
+        actual = network(x)
+        directions = [torch.randn_like(y) / y.numel() ** 0.5 for y in actual]
+        gradients = torch.autograd.grad(actual, [x, *network.parameters()], directions)
+    expected = LITERAL[type(network)](reference, x, **settings)
+    expected_gradients = torch.autograd.grad(expected, [x, *reference.parameters()], directions)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-9)
+    torch.testing.assert_close(gradients, expected_gradients, rtol=0, atol=1e-9)
+    torch.testing.assert_close(network.state_dict(), reference.state_dict(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("architecture", [GMLN, HMNet])
+def test_outputs_gradients_and_running_statistics(architecture, training, form):
+    network = perturbed(architecture, 2, 3).train(training)
+    assert_equal_to_literal(network, {}, torch.randn(2, 2, 13, 30, 16, dtype=torch.float64), form)
+
+
+@pytest.mark.parametrize(("architecture", "settings"), ABLATIONS)
+def test_ablations(architecture, settings):
+    network = perturbed(architecture, 3, 5, **settings)
+    assert_equal_to_literal(network, settings, torch.randn(1, 3, 16, 10, 20, dtype=torch.float64), "cpu")
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+@pytest.mark.parametrize("architecture", [GMLN, HMNet])
+def test_inference_with_cached_kernels(architecture, form):
+    network = perturbed(architecture, 4, 3).eval()
+    with torch.inference_mode(), ops.forced_form(form):
+        for size in [(20, 12, 40), (9, 34, 16)]:
+            x = torch.randn(1, 4, *size, dtype=torch.float64)
+            torch.testing.assert_close(network(x), LITERAL[architecture](network, x), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "millions", "tolerance"),
+    [
+        (GMLN, {}, 4.58, 0.02),
+        (HMNet, {}, 0.80, 0.05),
+        (HMNet, {"block": "bottleneck", "fusion": "plain"}, 6.87, 0.02),
+        (HMNet, {"block": "bottleneck", "fusion": "plain", "blocks_per_stage": 4}, 8.17, 0.02),
+    ],
+)
+def test_parameters_are_the_papers(architecture, settings, millions, tolerance):
+    network = architecture(input_channels=4, num_classes=3, **settings)
+    assert sum(p.numel() for p in network.parameters()) / 1e6 == pytest.approx(millions, rel=tolerance)
+
+
+def test_hmnet_multiply_accumulates_are_the_papers():
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        literal.hmnet(HMNet(4, 3), torch.empty(1, 4, 128, 128, 128), upsample_first=False)
+    assert counter.get_total_flops() / 2e9 == pytest.approx(129.4, rel=0.05)

@@ -1,0 +1,108 @@
+"""Ops against their torch definitions, in every form. Without a GPU, Triton interprets."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from nnunet_gmln.architectures import ops
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRITON = pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="needs Triton"))
+every_form = pytest.mark.parametrize("form", ["cpu", "gpu", TRITON])
+
+
+def random(*shapes):
+    generator = torch.Generator().manual_seed(sum(map(sum, shapes)))
+    return [torch.randn(shape, generator=generator).to(DEVICE).requires_grad_() for shape in shapes]
+
+
+def assert_same(form, op, definition, inputs):
+    """`definition` works on channels-first volumes."""
+    with ops.forced_form(form):
+        actual = op(*inputs)
+        (direction,) = random(actual.shape)
+        gradients = torch.autograd.grad(actual, inputs, direction)
+    expected = ops.channels_last(definition(ops.channels_first(inputs[0]), *inputs[1:]))
+    tolerance = 1e-5 if DEVICE == "cpu" else 5e-3  # GPUs multiply in TF32
+    for a, e in zip(
+        [actual, *gradients], [expected, *torch.autograd.grad(expected, inputs, direction)], strict=True
+    ):
+        assert (a - e).norm() <= tolerance * e.norm()
+
+
+@every_form
+@pytest.mark.parametrize(("stride", "channels"), [(1, 16), (2, 20)])
+def test_depthwise_conv(form, stride, channels):
+    assert_same(
+        form,
+        lambda x, w, b: ops.depthwise_conv(x, w, b, stride=stride),
+        lambda x, w, b: F.conv3d(x, w, b, stride, 1, groups=channels),
+        random((2, 3, 6, 5, channels), (channels, 1, 3, 3, 3), (channels,)),
+    )
+
+
+@every_form
+@pytest.mark.parametrize(("inputs", "outputs", "size", "stride"), [(20, 3, 3, 1), (4, 4, 5, 1), (3, 8, 7, 4)])
+def test_narrow_conv(form, inputs, outputs, size, stride):
+    assert_same(
+        form,
+        lambda x, w, b: ops.narrow_conv(x, w, b, stride=stride),
+        lambda x, w, b: F.conv3d(x, w, b, stride, size // 2),
+        random((2, 4, 4, 8, inputs), (outputs, inputs, size, size, size), (outputs,)),
+    )
+
+
+@every_form
+def test_group_norm_and_relu(form):
+    norm = nn.GroupNorm(8, 48).to(DEVICE)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    assert_same(
+        form,
+        lambda x, *_: ops.group_norm(x, norm, relu=True),
+        lambda x, *_: F.relu(norm(x.contiguous())),
+        [*random((2, 5, 6, 7, 48)), norm.weight, norm.bias],
+    )
+
+
+def test_group_norm_stays_precise_on_a_large_flat_background():
+    torch.manual_seed(0)
+    x = 0.6 + 0.1 * torch.rand(8).expand(1, 128, 128, 64, 8).clone()
+    x[:, :40] += 0.3 * torch.randn_like(x[:, :40])
+    expected = F.group_norm(ops.channels_first(x).double(), 2)
+    assert (ops.channels_first(ops.group_norm(x, nn.GroupNorm(2, 8))) - expected).abs().max() < 1e-3
+
+
+@every_form
+def test_mix_per_sample(form):
+    assert_same(
+        form,
+        lambda x, matrix, bias: ops.mix_per_sample(x.chunk(3, -1), matrix, bias),
+        lambda x, matrix, bias: torch.einsum("bidhw,boi->bodhw", x, matrix) + bias[..., None, None, None],
+        random((2, 5, 6, 7, 48), (2, 16, 48), (2, 16)),
+    )
+
+
+@pytest.mark.parametrize("factor", [2, 8])
+def test_upsample_then_conv(factor):
+    assert_same(
+        "gpu",
+        lambda x, w: ops.upsample_then_conv(x, w, factor),
+        lambda x, w: F.conv3d(F.interpolate(x, scale_factor=factor, mode="trilinear"), w, padding=1),
+        random((2, 1, 3, 2, 5), (4, 5, 3, 3, 3)),
+    )
+
+
+def test_attention_excludes_cudnn(monkeypatch):
+    allowed = []
+    definition = F.scaled_dot_product_attention
+
+    def spy(*tensors):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return definition(*tensors)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    ops.attention(*random((1, 4, 8), (1, 2, 8), (1, 2, 8)), heads=2)
+    assert allowed == [False]
