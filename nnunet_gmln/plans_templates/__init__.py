@@ -1,0 +1,1 @@
+"""Network presets and ablations as data, and plans files derived from them."""

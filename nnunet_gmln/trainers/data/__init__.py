@@ -1,0 +1,1 @@
+"""nnU-Net's patch sampling and augmentation, on the training device."""

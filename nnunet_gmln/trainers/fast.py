@@ -1,0 +1,247 @@
+"""The training loop on our data pipeline and step."""
+
+from dataclasses import asdict
+from pathlib import Path
+from time import time
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch import Tensor
+
+from nnunet_gmln import acceleration
+from nnunet_gmln.architectures.base import SegmentationNetwork
+from nnunet_gmln.architectures.ops.graphs import Replayed
+from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.trainers.background import BackgroundWriter
+from nnunet_gmln.trainers.data.loader import DeviceLoader
+from nnunet_gmln.trainers.optimisers import learning_rate_at
+from nnunet_gmln.trainers.parts import TrainerParts
+from nnunet_gmln.trainers.progress import Progress
+from nnunet_gmln.trainers.progress_plot import plot_progress
+from nnunet_gmln.trainers.step import Steps, precision_for
+
+CHECKPOINT_KEY = "nnunet_gmln"
+CHECKPOINT_FORMAT = 1
+
+
+class FastTrainer(TrainerParts):
+    """Results of steps stay on the device until the epoch ends or a checkpoint is due."""
+
+    current_epoch: int
+    _best_ema: float | None
+
+    def initialize(self) -> None:
+        self.device = (
+            self.my_init_kwargs["device"] if self.my_init_kwargs["device"].type == "cpu" else self.device
+        )
+        super().initialize()
+        self._steps = Steps(
+            self.network,
+            self.loss,
+            self.optimizer,
+            self.label_manager,
+            precision=precision_for(self.device),
+            report=self.print_to_log_file,
+        )
+        self.grad_scaler = self._steps.scaler
+        self._progress = Progress() if self.recipe.seed is None else Progress(self.recipe.seed)
+        self._background = BackgroundWriter()
+        self._steps_since_start = 0
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._accelerate()
+        self.print_to_log_file(f"Precision: {precision_for(self.device)}. Data seed: {self._progress.seed}.")
+        first_batches = (self._step_index(), self.current_epoch * self.num_val_iterations_per_epoch)
+        for stream, loader in enumerate((self.dataloader_train, self.dataloader_val)):
+            if isinstance(loader, DeviceLoader):
+                loader.start((self._progress.seed, self.local_rank, stream), first_batches[stream])
+
+    def _accelerate(self) -> None:
+        on_gpu, ours = self.device.type == "cuda", isinstance(self.network, SegmentationNetwork)
+        if not on_gpu:
+            reuse_freed_memory()
+        if acceleration.is_enabled("compile"):
+            self._steps.compile(with_loss=True)
+        elif not ours and nnUNetTrainer._do_i_compile(self):
+            self._steps.compile(with_loss=False)
+        if on_gpu and acceleration.is_enabled("graphs"):
+            self._steps.record_graphs()
+        if on_gpu and not (acceleration.is_enabled("compile") and acceleration.is_enabled("graphs")):
+            self.print_to_log_file(
+                "Steps are slower than they could be: compiling and CUDA graphs are opt-in. If `nnunet-gmln check-gpu` "
+                f"passes here, set {acceleration.VARIABLE}=compile,graphs."
+            )
+
+    def run_training(self) -> None:
+        self.on_train_start()
+        try:
+            while self.current_epoch < self.num_epochs:
+                self.on_epoch_start()
+                self._train_epoch()
+                with torch.no_grad():
+                    self.on_validation_epoch_start()
+                    steps = range(self.num_val_iterations_per_epoch)
+                    self.on_validation_epoch_end(
+                        [self.validation_step(next(self.dataloader_val)) for _ in steps]
+                    )
+                self.on_epoch_end()
+        finally:
+            for loader in (self.dataloader_train, self.dataloader_val):
+                if isinstance(loader, DeviceLoader):
+                    loader.close()
+            self._background.wait()
+        self.on_train_end()
+
+    def _train_epoch(self) -> None:
+        self.on_train_epoch_start()
+        outputs: list[dict[str, Tensor]] = []
+        while len(self._progress.epoch_losses) + len(outputs) < self.num_iterations_per_epoch:
+            if outputs and self.save_is_due() and self.local_rank == 0:
+                self._record(outputs, finished=False)
+                outputs = []
+                self._save_within_epoch()
+            if self.lr_scheduler is None:
+                self._steps.set_learning_rate(self._rate_at(self._step_index() + len(outputs)))
+            outputs.append(self.train_step(next(self.dataloader_train)))
+        self.on_train_epoch_end(outputs)
+
+    def _step_index(self) -> int:
+        return int(self.current_epoch * self.num_iterations_per_epoch + len(self._progress.epoch_losses))
+
+    def _rate_at(self, step: int) -> float:
+        return learning_rate_at(step, self.recipe, self.num_iterations_per_epoch)
+
+    def on_train_epoch_start(self) -> None:
+        if self.lr_scheduler is not None:  # a subclass brought its own
+            super().on_train_epoch_start()
+            return
+        self.network.train()
+        rate = self._rate_at(self._step_index())
+        self.print_to_log_file("")
+        self.print_to_log_file(f"Epoch {self.current_epoch}")
+        self.print_to_log_file(f"Current learning rate: {rate:.3g}")
+        self.logger.log("lrs", rate, self.current_epoch)
+
+    def _on_device(self, batch: dict[str, Any]) -> list[Tensor]:
+        targets = batch["target"] if isinstance(batch["target"], list) else [batch["target"]]
+        return [tensor.to(self.device, non_blocking=True) for tensor in (batch["data"], *targets)]
+
+    def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        loss, skipped = self._steps.train(*self._on_device(batch))
+        self._steps_since_start += 1
+        if self._cache is not None and self._steps_since_start == Replayed.WARM_UP_CALLS + 2:
+            self._cache.use_spare_device_memory()  # by now the step has taken what it needs
+        return {"loss": loss, "skipped": skipped}
+
+    def _record(self, outputs: list[dict[str, Tensor]], *, finished: bool) -> None:
+        losses, skips = (
+            torch.stack([output[key] for output in outputs]).tolist() for key in ("loss", "skipped")
+        )
+        self._progress.record(losses, skips)
+        if any(skips):
+            total = self._progress.skipped_steps
+            self.print_to_log_file(f"Skipped {sum(skips)} steps that were not finite ({total} in this run).")
+        self._progress.check_learning(finished=finished)
+
+    def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
+        self._record(train_outputs, finished=self.current_epoch == self.num_epochs - 1)
+        losses = [loss for loss in self._progress.epoch_losses if loss is not None]
+        self.logger.log(
+            "train_losses", float(np.mean(losses)) if losses else float("nan"), self.current_epoch
+        )
+        self._progress.epoch_losses = []
+
+    def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        loss, counts = self._steps.validate(*self._on_device(batch))
+        return {"loss": loss, "counts": counts}
+
+    def on_validation_epoch_end(self, val_outputs: list[dict[str, Tensor]]) -> None:
+        loss = torch.stack([output["loss"] for output in val_outputs]).mean()
+        counts = torch.stack([output["counts"] for output in val_outputs]).sum(0)
+        if self.is_ddp:
+            dist.all_reduce(loss.div_(dist.get_world_size()))
+            dist.all_reduce(counts)
+        hits, false_alarms, misses = counts.double()
+        dice = 2 * hits / (2 * hits + false_alarms + misses)
+        # With no foreground in any patch the mean is NaN, which would stay in the moving average for good.
+        self.logger.log("mean_fg_dice", dice.nanmean().nan_to_num().item(), self.current_epoch)
+        self.logger.log("dice_per_class_or_region", dice.tolist(), self.current_epoch)
+        self.logger.log("val_losses", loss.item(), self.current_epoch)
+
+    def on_epoch_end(self) -> None:
+        self.logger.log("epoch_end_timestamps", time(), self.current_epoch)
+        curves = self.logger.get_checkpoint()
+        latest = {key: values[-1] for key, values in curves.items()}
+        self.print_to_log_file(f"train_loss {latest['train_losses']:.4f}")
+        self.print_to_log_file(f"val_loss {latest['val_losses']:.4f}")
+        self.print_to_log_file("Pseudo dice", [round(dice, 4) for dice in latest["dice_per_class_or_region"]])
+        self.print_to_log_file(
+            f"Epoch time: {latest['epoch_end_timestamps'] - latest['epoch_start_timestamps']:.2f} s"
+        )
+        is_best = self._best_ema is None or latest["ema_fg_dice"] > self._best_ema
+        if is_best:
+            self._best_ema = latest["ema_fg_dice"]
+            self.print_to_log_file(f"New best EMA pseudo Dice: {self._best_ema:.4f}")
+        if self.current_epoch == 0 or self.save_is_due():
+            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+        if is_best:
+            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_best.pth")))
+        if self.local_rank == 0:
+            self._background.plot_if_due(curves, self.output_folder)
+        self.current_epoch += 1
+
+    def on_train_end(self) -> None:
+        if self.local_rank == 0:
+            plot_progress(self.logger.get_checkpoint(), self.output_folder)
+        if self._cache is not None:
+            self._cache.clear()  # the final validation needs the memory
+        super().on_train_end()
+
+    def _save_within_epoch(self) -> None:
+        self.current_epoch -= 1  # a checkpoint names the epoch after the current one as the next to run
+        self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+        self.current_epoch += 1
+
+    def write_checkpoint(self, path: Path) -> None:
+        """Stock's checkpoint, with only tensors and plain values, and our progress beside it."""
+        finished_epochs = self.current_epoch + 1
+        checkpoint = {
+            "network_weights": self.network.state_dict(),
+            "optimizer_state": self.optimizer.state_dict(),
+            "grad_scaler_state": self.grad_scaler.state_dict() or None,
+            "logging": {
+                key: values[:finished_epochs] for key, values in self.logger.get_checkpoint().items()
+            },
+            "_best_ema": self._best_ema,
+            "current_epoch": finished_epochs,
+            "init_args": self.my_init_kwargs,
+            "trainer_name": type(self).__name__,
+            "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
+            CHECKPOINT_KEY: {"format": CHECKPOINT_FORMAT, "progress": asdict(self._progress)},
+        }
+        self._background.save(checkpoint, path)
+        if path.name == "checkpoint_final.pth":
+            self._background.wait()  # stock deletes the latest checkpoint next
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        if not self.was_initialized:
+            self.initialize()
+        checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=True)
+        if checkpoint[CHECKPOINT_KEY]["format"] != CHECKPOINT_FORMAT:
+            raise InputError(
+                f"{filename_or_checkpoint} was written by a newer nnunet-gmln. Upgrade to use it."
+            )
+        self.check_continuable()
+        self.network.load_state_dict(checkpoint["network_weights"])
+        self.optimizer.load_state_dict(checkpoint["optimizer_state"])
+        if checkpoint["grad_scaler_state"] is not None:
+            self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
+        self.logger.load_checkpoint(checkpoint["logging"])
+        self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]
+        self.inference_allowed_mirroring_axes = checkpoint["inference_allowed_mirroring_axes"]
+        self._progress = Progress(**checkpoint[CHECKPOINT_KEY]["progress"])

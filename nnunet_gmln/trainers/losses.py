@@ -1,0 +1,38 @@
+"""nnU-Net's loss and online Dice counts, in forms that never wait for the device."""
+
+import torch
+import torch.nn.functional as F
+from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
+from torch import Tensor, nn
+
+
+class PartlyLabelledLoss(nn.Module):
+    """`DC_and_CE_loss` with an ignore label, which asks the device whether any voxel is labelled."""
+
+    def __init__(self, stock: DC_and_CE_loss) -> None:
+        super().__init__()
+        self.dice = stock.dc
+        self.ignore_label = stock.ignore_label
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        labelled = target != self.ignore_label
+        entropies = F.cross_entropy(
+            logits, target[:, 0].long(), ignore_index=self.ignore_label, reduction="none"
+        )
+        return entropies.sum() / labelled.sum().clamp(min=1) + self.dice(
+            logits, target * labelled, loss_mask=labelled
+        )
+
+
+def confusion_counts(logits: Tensor, target: Tensor, labels: LabelManager) -> Tensor:
+    """[3, regions or foreground labels]: true positives, false positives and false negatives."""
+    if labels.has_regions:
+        predicted, true = logits > 0, target[:, : logits.shape[1]].bool()
+    else:
+        foreground = torch.arange(1, logits.shape[1], device=logits.device).view(1, -1, 1, 1, 1)
+        predicted, true = logits.argmax(1, keepdim=True) == foreground, target == foreground
+    if labels.has_ignore_label:
+        predicted &= ~target[:, -1:].bool() if labels.has_regions else target != labels.ignore_label
+    hits, predictions, truths = (mask.sum((0, 2, 3, 4)) for mask in (predicted & true, predicted, true))
+    return torch.stack([hits, predictions - hits, truths - hits])

@@ -1,0 +1,141 @@
+"""Optimisers and schedules. All skip a step on the device when `found_inf` is set, as fused ones do."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from nnunet_gmln.plans_templates.recipe import Recipe
+
+_SMALLEST_MUON_SIDE = 16
+_MUON_MOMENTUM = 0.95
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+
+
+def learning_rate_at(step: int, recipe: Recipe, steps_per_epoch: int) -> float:
+    """A pure function of the step, so that a resumed run needs no saved schedule."""
+    total = recipe.epochs * steps_per_epoch
+    warmup = round(recipe.warmup_fraction * total)
+    if step < warmup:
+        return recipe.learning_rate * (step + 1) / warmup
+    if recipe.schedule == "constant":
+        return recipe.learning_rate
+    if recipe.schedule == "poly_by_epoch":
+        step = max(warmup, step - step % steps_per_epoch)
+    return recipe.learning_rate * (1 - (step - warmup) / (total - warmup)) ** 0.9
+
+
+def build_optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if recipe.optimizer == "muon":
+        return Muon(network, rate, decay)
+    if recipe.optimizer == "sgd":
+        sgd = torch.optim.SGD(
+            network.parameters(), rate, momentum=0.99, weight_decay=decay, nesterov=True, fused=True
+        )
+        for parameter in network.parameters():  # a skipped first step would leave them uninitialised
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
+    adam = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+    return adam(
+        network.parameters(),
+        rate,
+        weight_decay=decay,
+        fused=True,
+        capturable=next(network.parameters()).is_cuda,
+    )
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised Nesterov momentum for kernels as (out, rest) matrices, and AdamW for everything else.
+
+    `torch.optim.Muon` takes neither kernels nor `found_inf`, and handles one matrix at a time.
+    """
+
+    _step_supports_amp_scaling = True
+    found_inf: Tensor | None = None
+
+    def __init__(self, network: nn.Module, rate: float, weight_decay: float) -> None:
+        owners = {
+            parameter: module
+            for module in network.modules()
+            for parameter in module.parameters(recurse=False)
+        }
+        by_kind: dict[tuple[Any, ...], list[nn.Parameter]] = defaultdict(list)
+        for parameter, module in owners.items():
+            output_axis = int(isinstance(module, nn.ConvTranspose3d) and parameter.ndim > 1)
+            outputs = parameter.shape[output_axis]
+            is_matrix = min(outputs, parameter.numel() // outputs) >= _SMALLEST_MUON_SIDE
+            if is_matrix and getattr(module, "groups", 1) == 1:
+                by_kind[output_axis, parameter.shape, weight_decay].append(parameter)
+            else:
+                by_kind[None, None, weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+        groups = [
+            {"params": parameters, "output_axis": axis, "weight_decay": decay}
+            for (axis, _, decay), parameters in by_kind.items()
+        ]
+        super().__init__(groups, {"lr": rate, "fused": True})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                (self._adamw_step if group["output_axis"] is None else self._muon_step)(parameters, group)
+
+    def _state(self, parameters: list[Tensor], key: str) -> list[Tensor]:
+        for parameter in parameters:
+            if key not in self.state[parameter]:
+                self.state[parameter][key] = parameter.new_zeros(() if key == "step" else parameter.shape)
+        return [self.state[parameter][key] for parameter in parameters]
+
+    def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        adamw(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            self._state(parameters, "exp_avg"),
+            self._state(parameters, "exp_avg_sq"),
+            [],
+            self._state(parameters, "step"),
+            fused=True,
+            found_inf=self.found_inf,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _muon_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        """The group's kernels have one shape, so they are updated as one batch."""
+        buffers = self._state(parameters, "momentum")
+        gradients, previous = torch.stack([parameter.grad for parameter in parameters]), torch.stack(buffers)
+        weights = torch.stack(parameters)
+        momentum = gradients.add(previous, alpha=_MUON_MOMENTUM)
+        direction = gradients.add(momentum, alpha=_MUON_MOMENTUM).transpose(1, 1 + group["output_axis"])
+        matrices = direction.flatten(2)
+        update = 0.2 * max(matrices.shape[1:]) ** 0.5 * orthogonalise(matrices)
+        update = update.reshape(direction.shape).transpose(1, 1 + group["output_axis"])
+        updated = weights - group["lr"] * update.add(weights, alpha=group["weight_decay"])
+        if self.found_inf is not None:
+            skip = self.found_inf > 0
+            updated, momentum = weights.where(skip, updated), previous.where(skip, momentum)
+        torch._foreach_copy_([*parameters, *buffers], [*updated.contiguous().unbind(), *momentum.unbind()])
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Brings the singular values of each matrix in a batch close to 1 by Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
+    return x.to(matrices.dtype)

@@ -1,0 +1,37 @@
+"""Where a run stands, and whether it is still learning."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nnunet_gmln.errors import InputError
+
+_WINDOW = 50  # half of it is more than fp16 skips while it finds its loss scale
+
+
+class TrainingDiverged(InputError):
+    pass
+
+
+@dataclass
+class Progress:
+    """Saved in every checkpoint, so a run can also resume in the middle of an epoch."""
+
+    seed: int = field(default_factory=lambda: secrets.randbits(63))
+    epoch_losses: list[float | None] = field(default_factory=list)  # None for a skipped step
+    recent_skips: list[bool] = field(default_factory=list)
+    skipped_steps: int = 0
+
+    def record(self, losses: Sequence[float], skips: Sequence[bool]) -> None:
+        self.epoch_losses += [None if skipped else loss for loss, skipped in zip(losses, skips, strict=True)]
+        self.recent_skips = [*self.recent_skips, *skips][-_WINDOW:]
+        self.skipped_steps += sum(skips)
+
+    def check_learning(self, *, finished: bool) -> None:
+        skips, steps = sum(self.recent_skips), len(self.recent_skips)
+        if 2 * skips > (steps if finished else _WINDOW):
+            raise TrainingDiverged(
+                f"Training stopped: the loss or its gradient was not finite in {skips} of the last {steps} steps. "
+                "Those steps changed no weight, and earlier checkpoints are intact. "
+                "Check the data for NaN, or start anew with a lower learning_rate."
+            )
