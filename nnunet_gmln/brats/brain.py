@@ -13,6 +13,8 @@ from nnunet_gmln.brats.grid import Grid
 
 _MAX_BRAIN_ML = 2400  # Adult brains with their fluid stay below 2,000 mL; heads are near 3,500.
 _SCALP_AND_SKULL = 0.16  # The share of a head's width, from each side, in which they lie.
+_SPECK_VOXELS = 27
+_FALL_INTO_BONE = 0.4  # Of the typical intensity. Stripped brains measure below 0.2, a head above 1.
 
 
 def background_of(voxels: np.ndarray) -> float | None:
@@ -28,13 +30,12 @@ def zero_backgrounds(channels: Sequence[np.ndarray], backgrounds: Sequence[float
     if not any(backgrounds):
         return list(channels)
     blanks = [voxels == (value or 0) for voxels, value in zip(channels, backgrounds, strict=True)]
+    everywhere = np.logical_and.reduce(blanks) & (len(blanks) > 1)
     cleaned = []
     for voxels, value, blank in zip(channels, backgrounds, blanks, strict=True):
-        if value and ((voxels < value).any() and (voxels > value).any()):
-            parts = cc3d.connected_components(np.ascontiguousarray(blank), connectivity=6)
-            corners = parts[np.ix_(*[[0, -1]] * 3)]
-            outside = np.isin(parts, corners[corners > 0])
-            blank = outside | np.logical_and.reduce(blanks) if len(blanks) > 1 else outside
+        if value and (voxels < value).any() and (voxels > value).any():
+            # What the other channels do not confirm is background only in large pieces.
+            blank = everywhere | (cc3d.dust(blank & ~everywhere, _SPECK_VOXELS, connectivity=6) > 0)
         cleaned.append(np.where(blank, 0, voxels) if value else voxels)
     return cleaned
 
@@ -50,9 +51,9 @@ def sign_of_skull(voxels: np.ndarray, grid: Grid, *, is_t1: bool) -> str | None:
 
 
 def _sides_with_scalp(t1: np.ndarray) -> int:
-    """On how many of the six sides the way in crosses a bright layer and a dark one, or a very bright one.
+    """On how many of the six sides T1 falls on the way in, as it does from scalp to bone.
 
-    In a stripped brain T1 only rises on the way in: fluid, grey matter, white matter.
+    In a stripped brain it rises: fluid, grey matter, white matter.
     """
     filled = t1 != 0
     spans = [np.flatnonzero(filled.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
@@ -65,12 +66,8 @@ def _sides_with_scalp(t1: np.ndarray) -> int:
     scale = max(typical - dark, 0.5 * abs(typical), np.finfo(np.float32).tiny)
     sides = 0
     for axis, step in product(range(3), (1, -1)):
-        profile = 1 + (_inward_profile(np.moveaxis(head, axis, 0)[::step], dark) - typical) / scale
-        outer = np.maximum.accumulate(profile)
-        inner = np.maximum.accumulate(profile[::-1])[::-1]
-        sides += bool(
-            (np.minimum(outer, inner) - profile).max() > 0.4 or profile[: len(profile) // 2 + 1].max() > 1.7
-        )
+        profile = _inward_profile(np.moveaxis(head, axis, 0)[::step], dark) / scale
+        sides += bool((np.maximum.accumulate(profile) - profile).max() > _FALL_INTO_BONE)
     return sides
 
 

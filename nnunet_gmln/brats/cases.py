@@ -13,6 +13,7 @@ from nnunet_gmln.brats.editions import editions_named_by
 from nnunet_gmln.errors import InputError
 
 _STACK = "<stack>"
+_DERIVED = re.compile(r"(brain|skull|tissue|mask|pred\w*|auto)$", re.IGNORECASE)  # as in ID_brain_seg
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,22 @@ def find_cases(
     return sorted(cases, key=lambda case: case.name)
 
 
+def find_labels(root: Path) -> list[tuple[str, Path]]:
+    """The files under `root` that are named or placed as labels, each with its case."""
+    return [
+        (name, path)
+        for folder, paths in walk(root)
+        for name, role, path in _recognise(folder, paths, names.MODALITIES, decathlon=False)
+        if role == names.LABEL
+    ]
+
+
+def unused_files(root: Path, cases: Sequence[Case]) -> list[Path]:
+    """The image files under `root` that belong to none of the cases."""
+    used = {path for case in cases for path in case.files}
+    return [path for _, paths in walk(root) for path in paths if path not in used]
+
+
 def case_from_files(files: Mapping[str, Path], name: str | None = None) -> Case:
     """A case from files given by channel, such as {"t1c": path, ...}. Its name defaults to theirs."""
     channels = defaultdict(list)
@@ -127,9 +144,10 @@ def _recognise(
 ) -> list[tuple[str, str | int, Path]]:
     """The case and the role of each file in one folder that has any."""
     found = [(*parsed, path) for path in paths if (parsed := _parse(path, channels, decathlon))]
-    if len(channels) == 1 and all(role == names.LABEL for _, role, _ in found):
-        labels = {path for _, _, path in found}
-        found += [(names.stem(path), 0, path) for path in paths if path not in labels]
+    if len(channels) == 1:
+        named = {path for _, _, path in found}
+        rest = [path for path in paths if path not in named and not names.stem(path).lower().endswith("mask")]
+        found += [(names.stem(path), 0, path) for path in rest]
     imaged = {names.case_key(name): name for name, role, _ in found if name and role != names.LABEL}
     if len(imaged) > 1 or not any(role != names.LABEL for _, role, _ in found):
         return [(name or folder.name, role, path) for name, role, path in found]
@@ -140,7 +158,9 @@ def _recognise(
     own = [file for file in found if names.case_key(file[0]) == names.case_key(owner)]
     others = [file for file in found if file not in own and _names_another_case(file[0], owner)]
     if all(role != names.LABEL for _, role, _ in own):
-        own += [(owner, *file[1:]) for file in found if file not in own + others]
+        own += [
+            (owner, *file[1:]) for file in found if file not in own + others and not _DERIVED.search(file[0])
+        ]
     return own + others
 
 

@@ -31,7 +31,7 @@ class Converter:
     dataset: Path
     edition: Edition
     expected: Expectations
-    relabel: Mapping[int, int]
+    table: Mapping[int, int]  # from stored label values to the edition's
     trust_voxel_order: bool
 
     def __call__(self, case: Case) -> Converted:
@@ -65,10 +65,11 @@ class Converter:
 
     def _read_label(self, case: Case) -> Volume:
         label = read_only_candidate(case.labels, "the label", labels.read_labels)
-        table = labels.with_relabel({value: value for value in self.edition.values}, self.relabel)
         fix = "check --edition, or map it with --relabel"
-        labels.check_values(label.voxels, table, str(case.labels[0]), f"edition {self.edition.name}", fix)
-        return Volume(labels.translate(label.voxels, table), label.grid)
+        labels.check_values(
+            label.voxels, self.table, str(case.labels[0]), f"edition {self.edition.name}", fix
+        )
+        return Volume(labels.translate(label.voxels, self.table), label.grid)
 
     def _place(self, label: Volume, scan: Scan, source: str) -> np.ndarray:
         voxels = labels.on_grid(

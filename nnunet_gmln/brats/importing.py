@@ -10,10 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nnunet_gmln.brats.cases import find_cases, walk
+from nnunet_gmln.brats.cases import find_cases, unused_files
 from nnunet_gmln.brats.contrast import check_enhancing_is_brightest
 from nnunet_gmln.brats.conversion import Converted, Converter
 from nnunet_gmln.brats.editions import Edition, candidate_editions, edition_with_labels, get_edition
+from nnunet_gmln.brats.labels import with_relabel
 from nnunet_gmln.brats.names import patient_of
 from nnunet_gmln.brats.parallel import Progress, map_cases
 from nnunet_gmln.brats.record import describe_dataset
@@ -58,10 +59,11 @@ def import_dataset(
     candidates = [given] if given else candidate_editions(case.name for case in cases if case.channels)
     # Editions that share their names store labels unchanged, and the latest has all values of the others.
     widest = candidates[-1]
+    table = with_relabel({value: value for value in widest.values}, relabel or {})
     expected = Expectations(skull_stripped=None if allow_skull or widest.challenge == "PED" else True)
 
     with _claim(folder, dataset_id), atomic(folder) as draft:
-        converter = Converter(draft, widest, expected, relabel or {}, trust_voxel_order)
+        converter = Converter(draft, widest, expected, table, trust_voxel_order)
         converted, errors = map_cases(converter, cases, workers, progress)
         training = [case for case in converted if case.labelled]
         if errors and not (skip_bad and training):
@@ -81,9 +83,7 @@ def import_dataset(
             check_enhancing_is_brightest([case.brightness for case in training], found)
         splits = _describe(draft, found, training, nnunet_split)
 
-    used = {path for case in cases for path in case.files}
-    unused = [path for _, paths in walk(source) for path in paths if path not in used]
-    return Imported(folder, found, converted, splits, errors, unused)
+    return Imported(folder, found, converted, splits, errors, unused_files(source, cases))
 
 
 def _destination(source: Path, dataset_id: int, name: str) -> Path:

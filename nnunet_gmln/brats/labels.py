@@ -1,7 +1,7 @@
 """Reads label maps and translates their values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,18 +66,17 @@ def translate(labels: np.ndarray, table: Mapping[int, int]) -> np.ndarray:
 def with_relabel(table: Mapping[int, int], relabel: Mapping[int, int]) -> dict[int, int]:
     """The table that has the effect of `relabel` followed by `table`."""
     known = {0: 0, **table}
-    return {
-        old: known[new]
-        for old, new in ({value: value for value in table} | dict(relabel)).items()
-        if new in known
-    }
+    if unknown := set(relabel.values()) - set(known):
+        raise InputError(
+            f"--relabel maps to {min(unknown)}, but the labels are {sorted(known)}. Check --edition."
+        )
+    return {**table, **{old: known[new] for old, new in relabel.items()}}
 
 
-def check_values(labels: np.ndarray, table: Mapping[int, int], source: str, owner: str, fix: str) -> None:
-    """Refuses values that `table` does not translate."""
-    if unknown := sorted(set(count_labels(labels)) - set(table)):
+def check_values(labels: np.ndarray, allowed: Collection[int], source: str, owner: str, fix: str) -> None:
+    if unknown := sorted(set(count_labels(labels)) - set(allowed)):
         listed = ", ".join(map(str, unknown[:8])) + (", ..." if len(unknown) > 8 else "")
-        known = ", ".join(map(str, sorted({0, *table})))
+        known = ", ".join(map(str, sorted({0, *allowed})))
         raise InputError(f"{source}: holds label {listed}, which {owner} lacks (it has {known}); {fix}")
 
 

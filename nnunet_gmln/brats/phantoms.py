@@ -98,7 +98,7 @@ def _case_name(edition: Edition, index: int) -> str:
 
 def _layout(edition: Edition, name: str, scans: np.ndarray, label: np.ndarray) -> dict[str, np.ndarray]:
     if edition.name == "msd":
-        return {f"imagesTr/{name}": np.stack(scans[[3, 0, 1, 2]], axis=-1), f"labelsTr/{name}": label}
+        return {f"imagesTr/{name}": np.moveaxis(scans[[3, 0, 1, 2]], 0, -1), f"labelsTr/{name}": label}
     grade = "HGG/" if edition.name in ("2018", "2019") else ""
     suffixes = "_t1 _t1ce _t2 _flair _seg" if edition.protocol == "legacy" else "-t1n -t1c -t2w -t2f -seg"
     paths = (f"{grade}{name}/{name}{suffix}" for suffix in suffixes.split())

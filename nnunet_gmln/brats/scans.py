@@ -11,7 +11,7 @@ import numpy as np
 from nnunet_gmln.brats import brain
 from nnunet_gmln.brats.cases import Case, Source, channel_keys, channel_names
 from nnunet_gmln.brats.grid import Grid
-from nnunet_gmln.brats.names import MODALITIES, modality_of
+from nnunet_gmln.brats.names import MODALITIES, modality_of, stem
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.volumes import Volume, read_volumes, write_volume
 from nnunet_gmln.errors import InputError
@@ -113,13 +113,15 @@ def read_scan(case: Case, expected: Expectations) -> Scan:
 def read_only_candidate(
     candidates: Sequence[_Candidate], role: str, read: Callable[[_Candidate], Volume]
 ) -> Volume:
-    """Reads the file for one role. Copies of it, such as `x.nii` beside `x.nii.gz`, must agree."""
+    """Reads the file for one role. Equal copies of one name, as `x.nii` beside `x.nii.gz`, count once."""
+    paths = [each.path if isinstance(each, Source) else each for each in candidates]
     first = read(candidates[0])
-    for candidate in candidates[1:]:
-        other = read(candidate)
-        if other.grid != first.grid or not np.array_equal(other.voxels, first.voxels):
-            listed = " and ".join(str(each.path if isinstance(each, Source) else each) for each in candidates)
-            raise InputError(f"{listed}: {len(candidates)} different candidates for {role}; keep one")
+    copies = (
+        other.grid == first.grid and np.array_equal(other.voxels, first.voxels)
+        for other in map(read, candidates[1:])
+    )
+    if len({stem(path).casefold() for path in paths}) > 1 or not all(copies):
+        raise InputError(f"{' and '.join(map(str, paths))}: {len(paths)} candidates for {role}; keep one")
     return first
 
 

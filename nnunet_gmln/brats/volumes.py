@@ -46,11 +46,11 @@ def read_volumes(path: Path) -> list[Volume]:
     """The 3-D volumes in a file: one, or those along its fourth dimension."""
     try:
         return _read_nifti(path) if _is_nifti(path) else [_read_other(path)]
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+    except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:
         raise InputError(f"{path}: {_CUT_SHORT}") from error
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
-    except (ValueError, RuntimeError, HeaderDataError) as error:
+    except (ValueError, OverflowError, RuntimeError, HeaderDataError) as error:
         raise InputError(f"{path}: {str(error).strip().splitlines()[-1]}") from error
 
 

@@ -1,0 +1,131 @@
+"""`nnunet-gmln evaluate`"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnunet_gmln.brats.editions import EDITIONS
+from nnunet_gmln.brats.names import is_volume
+from nnunet_gmln.cli.terminal import case_progress, print_table
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.evaluation.protocols import PROTOCOLS
+
+if TYPE_CHECKING:
+    from nnunet_gmln.evaluation.folders import Evaluation
+
+
+def command(
+    reference: Annotated[Path, typer.Argument(help="A label file, a folder of them, or a whole download.")],
+    prediction: Annotated[Path, typer.Argument(help="A predicted label file, or a folder of them.")],
+    edition: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(EDITIONS)}. By default, from names and labels.")
+    ] = None,
+    protocol: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(PROTOCOLS)}. By default the edition's.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write a row for each case and region.")] = None,
+    prediction_edition: Annotated[
+        str | None, typer.Option(help="The edition whose label values the predictions use, if another.")
+    ] = None,
+    dataset_json: Annotated[
+        Path | None, typer.Option(help="An nnU-Net dataset.json that declares the labels of both sides.")
+    ] = None,
+    relabel: Annotated[
+        str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
+    ] = None,
+    only_predicted: Annotated[
+        bool, typer.Option("--only-predicted", help="Score only the cases that have a prediction.")
+    ] = False,
+    trust_voxel_order: Annotated[
+        bool, typer.Option("--trust-voxel-order", help="Where the headers disagree, use the reference's.")
+    ] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
+    ] = None,
+) -> None:
+    """Score predictions with the official BraTS metrics."""
+    from nnunet_gmln.brats.labels import parse_relabel
+    from nnunet_gmln.evaluation.folders import evaluate
+
+    if csv and (csv.is_dir() or is_volume(csv.name)):
+        raise InputError(f"--csv takes the name of the table to write, such as scores.csv, not {csv}.")
+    with case_progress("Scoring") as progress:
+        evaluation = evaluate(
+            reference,
+            prediction,
+            edition=edition,
+            protocol=protocol,
+            prediction_edition=prediction_edition,
+            dataset_json=dataset_json,
+            relabel=parse_relabel(relabel),
+            only_predicted=only_predicted,
+            trust_voxel_order=trust_voxel_order,
+            workers=workers,
+            progress=progress,
+        )
+    _print_scope(evaluation)
+    _print_summary(evaluation)
+    if csv:
+        evaluation.write_csv(csv)
+        typer.echo(f"Wrote {csv}")
+
+
+def _print_scope(evaluation: "Evaluation") -> None:
+    from nnunet_gmln.evaluation.folders import listed
+
+    edition = f"; edition: {evaluation.edition.name}" if evaluation.edition else ""
+    typer.echo(f"Protocol: {evaluation.protocol}{edition}; cases: {len(evaluation.scores)}")
+    for side in (evaluation.reference, evaluation.prediction):
+        changes = ", ".join(
+            f"{old} as {new}" for old, new in side.table.items() if old not in (new, side.convention.ignore)
+        )
+        typer.echo(
+            f"Labels of the {side.role}s: {side.convention.source}"
+            + (f", reading {changes}" if changes else "")
+        )
+    for lacking, cases in (
+        ("prediction", evaluation.pairing.unpredicted),
+        ("reference", evaluation.pairing.unreferenced),
+    ):
+        if cases:
+            typer.echo(f"Not scored, for lack of a {lacking}: {len(cases)} ({listed(cases, 3)})")
+
+
+def _print_summary(evaluation: "Evaluation") -> None:
+    from nnunet_gmln.evaluation.folders import METRICS
+
+    regions = list(evaluation.protocol.regions)
+
+    def columns(metric: str) -> list[list[float]]:
+        return [[case[region][metric] for case in evaluation.scores.values()] for region in regions]
+
+    available = evaluation.rows[0]
+    rows = [
+        (
+            metric,
+            name,
+            *(_average(average, values, 2 if "hd95" in metric else 4) for values in columns(metric)),
+        )
+        for metric in METRICS
+        if metric in available
+        for name, average in (("mean", fmean), ("median", median))
+    ]
+    rows += [
+        (f"lesions, {count}", "sum", *(str(sum(values)) for values in columns(count)))
+        for count in ("tp", "fp", "fn")
+        if count in available
+    ]
+    rows += [
+        (f"empty {side}s", "count", *(str(values.count(0)) for values in columns(f"{side}_ml")))
+        for side in ("reference", "prediction")
+    ]
+    print_table(("", "", *regions), rows, text_columns=2)
+
+
+def _average(average: Callable[[list[float]], float], values: list[float], digits: int) -> str:
+    defined = [value for value in values if not math.isnan(value)]
+    return f"{average(defined):.{digits}f}" if defined else "-"

@@ -1,0 +1,1 @@
+"""Scores segmentations as the BraTS challenges do."""
