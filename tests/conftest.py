@@ -1,6 +1,34 @@
+"""One small dataset and its trained models, made with the real commands and shared by all tests."""
+
 import os
 
+import pytest
 import torch
 
+os.environ.setdefault("nnUNet_def_n_proc", "1")  # each of nnU-Net's workers imports torch
+os.environ.setdefault("nnUNet_n_proc_DA", "1")
+os.environ.pop("NNUNET_GMLN_ACCELERATE", None)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared_lab(tmp_path_factory):
+    from tests.lab import Lab
+
+    return Lab.create(tmp_path_factory.mktemp("lab"))
+
+
+@pytest.fixture
+def lab(shared_lab, monkeypatch):
+    """The preprocessed phantoms, with nnU-Net's variables pointing at them."""
+    for name, folder in shared_lab.environment.items():
+        monkeypatch.setenv(name, folder)
+    return shared_lab
+
+
+@pytest.fixture
+def scratch_lab(lab, monkeypatch, tmp_path):
+    """The same with an empty results folder."""
+    monkeypatch.setenv("nnUNet_results", str(tmp_path / "results"))
+    return lab

@@ -18,6 +18,7 @@ _MODULES = (
     "crossval",
     "compare",
     "benchmark",
+    "check_gpu",
     "demo",
 )
 
@@ -30,7 +31,9 @@ app = typer.Typer(
 app.callback()(lambda: None)
 for _module in _MODULES:
     if find_spec(f"nnunet_gmln.cli.{_module}"):
-        app.command(_module.rstrip("_"))(import_module(f"nnunet_gmln.cli.{_module}").command)
+        app.command(_module.rstrip("_").replace("_", "-"))(
+            import_module(f"nnunet_gmln.cli.{_module}").command
+        )
 
 
 def main() -> None:

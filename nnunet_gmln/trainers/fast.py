@@ -202,6 +202,10 @@ class FastTrainer(TrainerParts):
             self._cache.clear()  # the final validation needs the memory
         super().on_train_end()
 
+    def peak_memory(self) -> int:
+        """The case cache aside."""
+        return super().peak_memory() - (self._cache.bytes_on[self.device.type] if self._cache else 0)
+
     def _save_within_epoch(self) -> None:
         self.current_epoch -= 1  # a checkpoint names the epoch after the current one as the next to run
         self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))

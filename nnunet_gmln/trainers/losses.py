@@ -33,6 +33,7 @@ def confusion_counts(logits: Tensor, target: Tensor, labels: LabelManager) -> Te
         foreground = torch.arange(1, logits.shape[1], device=logits.device).view(1, -1, 1, 1, 1)
         predicted, true = logits.argmax(1, keepdim=True) == foreground, target == foreground
     if labels.has_ignore_label:
-        predicted &= ~target[:, -1:].bool() if labels.has_regions else target != labels.ignore_label
+        labelled = ~target[:, -1:].bool() if labels.has_regions else target != labels.ignore_label
+        predicted, true = predicted & labelled, true & labelled
     hits, predictions, truths = (mask.sum((0, 2, 3, 4)) for mask in (predicted & true, predicted, true))
     return torch.stack([hits, predictions - hits, truths - hits])

@@ -13,7 +13,7 @@ from torch import nn
 
 from nnunet_gmln.architectures.base import SegmentationNetwork
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.plans_templates.networks import NETWORKS, checked_network_settings, network_named_in
+from nnunet_gmln.plans_templates.networks import build_network, network_and_settings
 from nnunet_gmln.plans_templates.recipe import Recipe
 from nnunet_gmln.trainers.data.augmentation import Augmentation
 from nnunet_gmln.trainers.data.cache import CaseCache
@@ -46,19 +46,10 @@ class TrainerParts(SafeTrainer):
                     f"{configuration} is a cascade, whose extra input channels {cls.__name__} does not load or "
                     "augment. Use 3d_fullres."
                 )
-            cls._network_and_settings(manager)
+            network_and_settings(cls.network_name, manager)
         if device.type not in ("cuda", "cpu"):
             raise InputError(f"{cls.__name__} runs on cuda and cpu, not on {device.type}.")
         super().check_usable(plans, configuration, device)
-
-    @classmethod
-    def _network_and_settings(cls, configuration: ConfigurationManager) -> tuple[str | None, dict[str, Any]]:
-        in_plans = network_named_in(configuration.configuration["architecture"])
-        if in_plans is None:
-            return cls.network_name, {}
-        if cls.network_name not in (None, in_plans):
-            raise InputError(f"These plans are for {in_plans}. Train them with nnUNetTrainer{in_plans}.")
-        return in_plans, checked_network_settings(in_plans, configuration.network_arch_init_kwargs)
 
     @classmethod
     def build_network_architecture(
@@ -69,22 +60,16 @@ class TrainerParts(SafeTrainer):
         num_output_channels: int,
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
-        name, settings = cls._network_and_settings(configuration_manager)
-        if name is None:
-            return nnUNetTrainer.build_network_architecture(
-                plans_manager,
-                configuration_manager,
-                num_input_channels,
-                num_output_channels,
-                enable_deep_supervision,
-            )
-        deep_supervision = enable_deep_supervision and settings.get("auxiliary_heads", False)
-        return NETWORKS[name](
-            num_input_channels, num_output_channels, deep_supervision=deep_supervision, **settings
+        return build_network(
+            cls.network_name,
+            configuration_manager,
+            num_input_channels,
+            num_output_channels,
+            deep_supervision=enable_deep_supervision,
         )
 
     def initialize(self) -> None:
-        name, settings = self._network_and_settings(self.configuration_manager)
+        name, settings = network_and_settings(self.network_name, self.configuration_manager)
         if name is not None and not settings.get("auxiliary_heads", False):
             self.enable_deep_supervision = False  # with one output, stock's weighting gives a NaN loss
         # Steps averages the gradients itself, so stock must not wrap the network.

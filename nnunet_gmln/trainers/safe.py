@@ -11,7 +11,8 @@ import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import STAGING_PREFIX, atomic
+from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
+from nnunet_gmln.hardware import device_name, peak_memory
 from nnunet_gmln.plans_templates.recipe import Recipe, training_settings
 from nnunet_gmln.trainers import fold_folder
 
@@ -105,6 +106,7 @@ class SafeTrainer(nnUNetTrainer):
             self.initialize()
         if self.local_rank == 0:
             self._claim_fold()
+        self._trained = self.current_epoch < self.num_epochs
         self.print_to_log_file(f"Recipe: {self.recipe_name}. {self.recipe}")
         # Stock rewrites the plans and dataset.json in place, though finished folds depend on them.
         shared = self.output_folder_base
@@ -163,7 +165,13 @@ class SafeTrainer(nnUNetTrainer):
     def on_train_end(self) -> None:
         super().on_train_end()
         if self.local_rank == 0:
+            if self._trained:
+                cost = {"peak_memory_bytes": self.peak_memory(), "device": device_name(self.device)}
+                write_json(Path(self.output_folder, "cost.json"), cost)
             self._fold_lock.release()
+
+    def peak_memory(self) -> int:
+        return peak_memory(self.device)
 
 
 def _report_input_errors_plainly() -> None:

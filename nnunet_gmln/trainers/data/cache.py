@@ -45,6 +45,7 @@ class CaseCache:
         self._host_budget = memory.configured_budget(HOST_BUDGET_VARIABLE)
         self._device_limit = memory.configured_budget(DEVICE_BUDGET_VARIABLE)
         self._device_budget = 0.0
+        self.bytes_on = {"cuda": 0, "cpu": 0}
 
     def use_spare_device_memory(self) -> None:
         if self.device.type == "cuda":
@@ -89,13 +90,14 @@ class CaseCache:
 
     def _reserve(self, size: int) -> torch.device | None:
         with self._lock:
-            if size <= self._device_budget:
-                self._device_budget -= size
-                return self.device
-            if size <= self._host_budget and size <= memory.spare_host_bytes():
-                self._host_budget -= size
-                return torch.device("cpu")
-        return None
+            if self.bytes_on["cuda"] + size <= self._device_budget:
+                place = self.device
+            elif self.bytes_on["cpu"] + size <= self._host_budget and size <= memory.spare_host_bytes():
+                place = torch.device("cpu")
+            else:
+                return None
+            self.bytes_on[place.type] += size
+        return place
 
     def _decode(self, image: Any, labels: Any, box: Box) -> tuple[Tensor, Tensor]:
         image_array, label_array = (np.require(array[:, *box], requirements="W") for array in (image, labels))

@@ -1,0 +1,1 @@
+"""Whole jobs built on nnU-Net's commands: cross-validation, comparison, benchmark and demo."""

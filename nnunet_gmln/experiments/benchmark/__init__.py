@@ -1,0 +1,1 @@
+"""Stock nnU-Net and our networks, timed side by side."""

@@ -1,0 +1,84 @@
+"""Times one trainer. Runs as a program, so that each starts cold and has its memory to itself."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from statistics import median
+from time import perf_counter, time
+from typing import Any
+
+import torch
+from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+
+from nnunet_gmln.architectures.cost import count_cost
+from nnunet_gmln.files import write_json
+from nnunet_gmln.hardware import peak_memory, synchronize
+
+_SECONDS_PER_MEASUREMENT = 2
+
+
+def measure(job: dict[str, Any]) -> dict[str, float]:
+    device = torch.device(job["device"])
+    torch.set_num_threads(1 if device.type == "cuda" else os.cpu_count() or 1)  # as nnUNetv2_train does
+    torch.backends.cudnn.benchmark = True
+    plans = job["plans"] | {"continue_training": False}
+    trainer = recursive_find_trainer_class_by_name(job["trainer"])(
+        plans, "3d_fullres", "all", job["dataset_json"], device
+    )
+    trainer.num_epochs, trainer.num_iterations_per_epoch = job["epochs"], job["steps"]
+    trainer.num_val_iterations_per_epoch = max(1, job["steps"] // 5)
+
+    epoch_ends: list[float] = []
+    batches: list[Any] = []
+    end_epoch, train_step = trainer.on_epoch_end, trainer.train_step
+
+    def note_epoch_end() -> None:
+        end_epoch()
+        epoch_ends.append(time())
+
+    def keep_batch(batch: Any) -> Any:
+        batches[:] = [batch]
+        return train_step(batch)
+
+    trainer.on_epoch_end, trainer.train_step = note_epoch_end, keep_batch
+    trainer.run_training()
+
+    trainer.network.train()
+    step = _median_seconds(lambda: train_step(batches[0]), device)
+    memory = trainer.peak_memory() if hasattr(trainer, "peak_memory") else peak_memory(device)
+
+    trainer.set_deep_supervision_enabled(False)
+    network = getattr(trainer.network, "_orig_mod", trainer.network).eval()  # prediction does not compile
+    tile = batches[0]["data"][:1].to(device)
+    with torch.inference_mode(), torch.autocast("cuda") if device.type == "cuda" else nullcontext():
+        for _ in range(5 if device.type == "cuda" else 1):
+            network(tile)
+        tile_seconds = _median_seconds(lambda: network(tile), device)
+    cost = count_cost(network, tile.shape[1:])
+    return {
+        "parameters": cost.parameters,
+        "multiply_accumulates": cost.multiply_accumulates,
+        "step_seconds": step,
+        "epoch_seconds": (epoch_ends[-1] - epoch_ends[0]) / (len(epoch_ends) - 1),
+        "cold_start_seconds": epoch_ends[0] - job["launched"],
+        "peak_memory_bytes": memory,
+        "tile_seconds": tile_seconds,
+    }
+
+
+def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
+    seconds: list[float] = []
+    while sum(seconds) < _SECONDS_PER_MEASUREMENT:
+        synchronize(device)
+        start = perf_counter()
+        work()
+        synchronize(device)
+        seconds.append(perf_counter() - start)
+    return median(seconds)
+
+
+if __name__ == "__main__":
+    write_json(Path(sys.argv[2]), measure(json.loads(Path(sys.argv[1]).read_bytes())))

@@ -1,0 +1,110 @@
+"""The mean logits of all folds, mirrors and tiles. The folds stay on the device."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import combinations
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnunet_gmln import acceleration
+from nnunet_gmln.architectures.base import SegmentationNetwork
+from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.prediction.model import Model
+from nnunet_gmln.prediction.presets import Preset
+from nnunet_gmln.prediction.tiles import Tiling
+
+Progress = Callable[[int, int], None]  # network passes done, and their total, for one case
+
+_CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
+_GPU_BYTES_PER_VOXEL = 1024  # a first guess; running out of memory halves the batch
+
+
+class Ensemble:
+    def __init__(self, model: Model, preset: Preset, device: torch.device) -> None:
+        self._networks = [model.network(fold).to(device) for fold in model.folds]
+        self._preset, self._device = preset, device
+        self._patch = model.configuration.patch_size
+        self._outputs = model.plans.get_label_manager(model.description.dataset_json).num_segmentation_heads
+        first = self._networks[0]
+        if isinstance(first, SegmentationNetwork):
+            self._multiples = [first.size_multiple] * 3
+        elif strides := model.configuration.network_arch_init_kwargs.get("strides"):
+            self._multiples = np.prod(strides, axis=0).tolist()
+        else:
+            self._multiples = self._patch
+        axes = [axis + 1 for axis in model.description.mirror_axes if preset.mirroring]
+        self._mirrors = [flipped for count in range(len(axes) + 1) for flipped in combinations(axes, count)]
+        self._largest_batch = len(self._mirrors)
+        if device.type == "cuda":
+            # Each fold's recording keeps memory of its own.
+            sharing = len(self._networks) if acceleration.is_enabled("graphs") else 1
+            self._batch_voxels = torch.cuda.mem_get_info(device)[0] // (_GPU_BYTES_PER_VOXEL * sharing)
+            torch.backends.cudnn.benchmark = preset.tile_growth == 1  # the search repeats for each new shape
+        else:
+            self._batch_voxels = _CPU_BATCH_VOXELS
+            reuse_freed_memory()
+
+    @torch.inference_mode()
+    def logits(self, image: Tensor, progress: Progress | None = None) -> Tensor:
+        """[channels, ...] -> [outputs, ...], both on the host."""
+        tiling = Tiling.of(image.shape[1:], self._patch, self._multiples, self._preset)
+        try:
+            logits = self._accumulate(image, tiling, self._device, progress)
+        except torch.OutOfMemoryError:
+            logits = None
+        if logits is None:  # outside the handler, which keeps the failed attempt's tensors alive
+            logits = self._accumulate(image, tiling, torch.device("cpu"), progress)
+        if not logits.isfinite().all():
+            raise InputError(
+                "the network's output is not finite; the model's weights or this scan are damaged"
+            )
+        return logits.cpu()
+
+    def _accumulate(
+        self, image: Tensor, tiling: Tiling, place: torch.device, progress: Progress | None
+    ) -> Tensor:
+        image, weights, boxes = tiling.pad(image.to(place)), tiling.weights(place), tiling.boxes
+        total, total_weight = (
+            image.new_zeros(self._outputs, *image.shape[1:]),
+            image.new_zeros(image.shape[1:]),
+        )
+        passes = len(self._networks) * len(self._mirrors)
+        done = 0
+
+        def count(batch: int) -> None:
+            nonlocal done
+            done += batch
+            if progress is not None:
+                progress(done, passes * len(boxes))
+
+        for box in boxes:
+            tile = image[:, *box].to(self._device)
+            summed = sum(self._sum_over_mirrors(network, tile, count) for network in self._networks)
+            total[:, *box].addcmul_(torch.as_tensor(summed).to(place), weights)
+            total_weight[box] += weights
+        return tiling.crop(total.div_(total_weight * passes))
+
+    def _sum_over_mirrors(self, network: nn.Module, tile: Tensor, count: Callable[[int], None]) -> Tensor:
+        total, remaining = tile.new_zeros(self._outputs, *tile.shape[1:]), self._mirrors
+        while remaining:
+            fitting = max(1, min(self._largest_batch, self._batch_voxels // prod(tile.shape[1:])))
+            batch = remaining[
+                : 1 << (fitting.bit_length() - 1)
+            ]  # a power of two, so that all batches are alike
+            try:
+                with torch.autocast("cuda") if tile.is_cuda else nullcontext():  # fp16, as in nnU-Net
+                    outputs = network(torch.stack([tile.flip(axes) for axes in batch]))
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self._largest_batch = len(batch) // 2
+                continue
+            for axes, output in zip(batch, outputs, strict=True):
+                total += output.flip(axes)
+            remaining = remaining[len(batch) :]
+            count(len(batch))
+        return total
