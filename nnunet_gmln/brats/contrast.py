@@ -1,11 +1,12 @@
 """Catches permuted labels: over a dataset, enhancing tumour is the brightest label on T1ce."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 
-from nnunet_gmln.brats.editions import Edition, Tissue
+from nnunet_gmln.brats.editions import Edition, Tissue, editions_named_by
 from nnunet_gmln.errors import InputError
 
 _CLEARLY_BRIGHTER = 0.25  # standard deviations of the brain's intensity
@@ -30,22 +31,29 @@ def label_brightness(t1ce: np.ndarray, labels: np.ndarray) -> dict[int, float]:
     }
 
 
-def check_enhancing_is_brightest(brightness: Sequence[Mapping[int, float]], edition: Edition) -> None:
-    """`brightness` holds `label_brightness` of every labelled case, in the edition's values."""
+def check_enhancing_is_brightest(brightness: Mapping[str, Mapping[int, float]], edition: Edition) -> None:
+    """`brightness` holds `label_brightness` by case. Cases named after other editions are judged apart."""
+    sources = defaultdict(list)
+    for case in brightness:
+        sources[editions_named_by(case)].append(case)
+    for cases in sources.values():
+        if value := brighter_than_enhancing([brightness[case] for case in cases], edition):
+            raise InputError(
+                f"In edition {edition.name} label {edition.labels[Tissue.ENHANCING]} is enhancing tumour, "
+                f"but label {value} is clearly the brightest on T1ce (after any --relabel) in the cases "
+                f"named like {cases[0]}. The labels seem to be permuted. {_FIX}"
+            )
+
+
+def brighter_than_enhancing(cases: Sequence[Mapping[int, float]], edition: Edition) -> int | None:
+    """The label, if any, that on average clearly outshines the one called enhancing."""
     enhancing = edition.labels[Tissue.ENHANCING]
     leads = {}
     for value in set(edition.values) - {enhancing}:
-        if paired := [
-            case[value] - case[enhancing] for case in brightness if {value, enhancing} <= set(case)
-        ]:
+        if paired := [case[value] - case[enhancing] for case in cases if {value, enhancing} <= set(case)]:
             leads[value] = fmean(paired)
-        elif not any(enhancing in case for case in brightness):
+        elif all(enhancing not in case for case in cases) and any(value in case for case in cases):
             # With no enhancing tumour at all, only a label that plainly enhances is suspect.
-            alone = [case[value] for case in brightness if value in case]
-            leads[value] = fmean(alone) - 1 if alone else 0
-    if leads and max(leads.values()) > _CLEARLY_BRIGHTER:
-        raise InputError(
-            f"In edition {edition.name} label {enhancing} is enhancing tumour, but label "
-            f"{max(leads, key=leads.__getitem__)} is clearly the brightest on T1ce (after any --relabel). "
-            f"The labels seem to be permuted. {_FIX}"
-        )
+            leads[value] = fmean(case[value] for case in cases if value in case) - 1
+    brightest = max(leads, key=leads.__getitem__, default=None)
+    return brightest if brightest and leads[brightest] > _CLEARLY_BRIGHTER else None

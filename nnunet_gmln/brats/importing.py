@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,7 +80,7 @@ def import_dataset(
             candidates, {value for case in training for value in case.label_ml}
         )
         if not trust_labels:
-            check_enhancing_is_brightest([case.brightness for case in training], found)
+            check_enhancing_is_brightest({case.name: case.brightness for case in training}, found)
         splits = _describe(draft, found, training, nnunet_split)
 
     return Imported(folder, found, converted, splits, errors, unused_files(source, cases))
@@ -109,11 +109,12 @@ def _claim(folder: Path, dataset_id: int) -> Iterator[None]:
     from nnunetv2.utilities.dataset_name_id_conversion import find_candidate_datasets
 
     folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder.parent / f".import-{dataset_id:03}.lock")
     try:
-        lock = FileLock(folder.parent / f".import-{dataset_id:03}.lock").acquire(blocking=False)
+        lock.acquire(blocking=False)
     except Timeout as error:
         raise InputError(f"Another import is writing dataset {dataset_id}.") from error
-    with lock:
+    try:
         if len(taken := find_candidate_datasets(dataset_id)):
             raise InputError(
                 f"{taken[0]} already exists in nnUNet_raw, nnUNet_preprocessed or nnUNet_results. "
@@ -122,6 +123,10 @@ def _claim(folder: Path, dataset_id: int) -> Iterator[None]:
         for leftover in list(folder.parent.glob(f"{STAGING_PREFIX}*/Dataset{dataset_id:03}_*")):
             shutil.rmtree(leftover.parent)
         yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
 
 
 def _describe(dataset: Path, edition: Edition, training: Sequence[Converted], nnunet_split: bool) -> Splits:

@@ -52,6 +52,10 @@ def split_role(name: str, channels: Sequence[str] = ()) -> tuple[str, str | None
     return min(matches, key=lambda found: len(found[0]), default=(name, None))
 
 
+def listed(cases: Sequence[str], limit: int = 20) -> str:
+    return ", ".join(cases[:limit]) + (f" and {len(cases) - limit} more" if len(cases) > limit else "")
+
+
 def patient_of(case: str) -> str:
     """A name shared by all scans of one patient."""
     key = case_key(case)

@@ -24,12 +24,13 @@ from nnunet_gmln.errors import InputError
 MAX_VOXELS = 512 * 512 * 1024
 _HEADER_BYTES = 348
 _FIRST_VOXEL = 352
+_CHUNK_BYTES = 2**18
 _CUT_SHORT = "the file is cut short or damaged; copy or download it again"
 
 
 @dataclass(frozen=True)
 class Volume:
-    voxels: np.ndarray  # [z, y, x] as stored; may be read-only
+    voxels: np.ndarray  # [z, y, x] as stored
     grid: Grid
     header: Nifti1Header | None = None
 
@@ -46,7 +47,7 @@ def read_volumes(path: Path) -> list[Volume]:
     """The 3-D volumes in a file: one, or those along its fourth dimension."""
     try:
         return _read_nifti(path) if _is_nifti(path) else [_read_other(path)]
-    except (EOFError, igzip.BadGzipFile, isal_zlib.IsalError) as error:
+    except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise InputError(f"{path}: {_CUT_SHORT}") from error
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
@@ -61,9 +62,12 @@ def write_volume(path: Path, voxels: np.ndarray, like: Volume) -> None:
         return
     header = like.header.copy()
     header.set_data_dtype(voxels.dtype)
-    stored = np.ascontiguousarray(voxels, dtype=header.get_data_dtype())
-    content = _single_file_header(header) + stored.data.cast("B")
-    path.write_bytes(igzip.compress(content, 1, mtime=0) if path.suffix.lower() == ".gz" else content)
+    dtype = header.get_data_dtype()
+    compress = path.suffix.lower() == ".gz"
+    with igzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if compress else path.open("wb") as file:
+        file.write(_single_file_header(header))
+        for plane in voxels:
+            file.write(plane.astype(dtype, copy=False).tobytes())
 
 
 def _is_nifti(path: Path) -> bool:
@@ -75,20 +79,26 @@ def _read_nifti(path: Path) -> list[Volume]:
         header = _parse_header(stream.read(_HEADER_BYTES))
         shape = header.get_data_shape()
         _check_shape(shape)
-        dtype = header.get_data_dtype()
-        length = math.prod(shape) * dtype.itemsize
         stream.seek(max(header.get_data_offset(), _FIRST_VOXEL))
-        content = stream.read(length)
-        stream.read(2**16)  # gzip verifies its checksum on reaching the end.
-    if len(content) < length:
-        raise InputError(_CUT_SHORT)
-    voxels = np.frombuffer(content, dtype).astype(dtype.newbyteorder("="), copy=False)
+        voxels = _read_array(stream, math.prod(shape), header.get_data_dtype())
+        stream.read(_CHUNK_BYTES)  # gzip verifies its checksum on reaching the end.
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         voxels = (voxels * np.float64(slope) + intercept).astype(np.float32)
     header = _geometry_only(header)
     grid = _grid_of(header)
     return [Volume(volume, grid, header) for volume in _finite(voxels).reshape(-1, *shape[2::-1])]
+
+
+def _read_array(stream: IO[bytes], count: int, dtype: np.dtype) -> np.ndarray:
+    """In chunks, which stay in the processor's cache."""
+    content = np.empty(count * dtype.itemsize, np.uint8)
+    for start in range(0, len(content), _CHUNK_BYTES):
+        part = content[start : start + _CHUNK_BYTES]
+        if len(chunk := stream.read(len(part))) < len(part):
+            raise InputError(_CUT_SHORT)
+        part[:] = np.frombuffer(chunk, np.uint8)
+    return content.view(dtype).astype(dtype.newbyteorder("="), copy=False)
 
 
 @contextmanager

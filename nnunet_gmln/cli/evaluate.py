@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.brats.editions import EDITIONS
-from nnunet_gmln.brats.names import is_volume
+from nnunet_gmln.brats.names import is_volume, listed
+from nnunet_gmln.cli.brats_options import EditionOption, RelabelOption, WorkersOption
 from nnunet_gmln.cli.terminal import case_progress, print_table
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.protocols import PROTOCOLS
@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 def command(
     reference: Annotated[Path, typer.Argument(help="A label file, a folder of them, or a whole download.")],
     prediction: Annotated[Path, typer.Argument(help="A predicted label file, or a folder of them.")],
-    edition: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(EDITIONS)}. By default, from names and labels.")
-    ] = None,
+    edition: EditionOption = None,
     protocol: Annotated[
         str | None, typer.Option(help=f"One of {', '.join(PROTOCOLS)}. By default the edition's.")
     ] = None,
@@ -34,18 +32,14 @@ def command(
     dataset_json: Annotated[
         Path | None, typer.Option(help="An nnU-Net dataset.json that declares the labels of both sides.")
     ] = None,
-    relabel: Annotated[
-        str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
-    ] = None,
+    relabel: RelabelOption = None,
     only_predicted: Annotated[
         bool, typer.Option("--only-predicted", help="Score only the cases that have a prediction.")
     ] = False,
     trust_voxel_order: Annotated[
         bool, typer.Option("--trust-voxel-order", help="Where the headers disagree, use the reference's.")
     ] = False,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
-    ] = None,
+    workers: WorkersOption = None,
 ) -> None:
     """Score predictions with the official BraTS metrics."""
     from nnunet_gmln.brats.labels import parse_relabel
@@ -75,8 +69,6 @@ def command(
 
 
 def _print_scope(evaluation: "Evaluation") -> None:
-    from nnunet_gmln.evaluation.folders import listed
-
     edition = f"; edition: {evaluation.edition.name}" if evaluation.edition else ""
     typer.echo(f"Protocol: {evaluation.protocol}{edition}; cases: {len(evaluation.scores)}")
     for side in (evaluation.reference, evaluation.prediction):

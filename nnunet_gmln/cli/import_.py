@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.brats.editions import EDITIONS
-from nnunet_gmln.brats.names import patient_of
+from nnunet_gmln.brats.names import listed, patient_of
+from nnunet_gmln.cli.brats_options import EditionOption, RelabelOption, WorkersOption
 from nnunet_gmln.cli.terminal import case_progress, print_table
 
 if TYPE_CHECKING:
@@ -23,14 +23,10 @@ class Split(StrEnum):
 def command(
     source: Annotated[Path, typer.Argument(help="The unpacked download. It is only read.")],
     dataset_id: Annotated[int, typer.Option(help="An unused nnU-Net dataset id, 1 to 999.")],
-    edition: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(EDITIONS)}. By default, from names and labels.")
-    ] = None,
+    edition: EditionOption = None,
     name: Annotated[str, typer.Option(help="The dataset's folder is Dataset<id>_<name>.")] = "BraTS",
     split: Annotated[Split, typer.Option(help="Folds by patient, or nnU-Net's own by case.")] = Split.PATIENT,
-    relabel: Annotated[
-        str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
-    ] = None,
+    relabel: RelabelOption = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out unusable cases.")] = False,
     trust_voxel_order: Annotated[
         bool, typer.Option("--trust-voxel-order", help="Where a label's header disagrees, use the images'.")
@@ -40,9 +36,7 @@ def command(
         typer.Option("--trust-labels", help="Go on if the enhancing label is not the brightest on T1ce."),
     ] = False,
     allow_skull: Annotated[bool, typer.Option("--allow-skull", help="Accept scans with a skull.")] = False,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
-    ] = None,
+    workers: WorkersOption = None,
 ) -> None:
     """Turn a BraTS download of any edition into a checked nnU-Net dataset with five folds."""
     from nnunet_gmln.brats.importing import import_dataset
@@ -70,6 +64,8 @@ def command(
 
 
 def _print_census(imported: "Imported", split: Split) -> None:
+    from nnunet_gmln.brats.contrast import brighter_than_enhancing
+
     training = [case for case in imported.cases if case.labelled]
     patients = {patient_of(case.name) for case in training}
     typer.echo(f"Wrote {imported.folder} (edition {imported.edition.name})")
@@ -79,6 +75,11 @@ def _print_census(imported: "Imported", split: Split) -> None:
         typer.echo(f"Skipped cases: {len(imported.skipped)}")
     if imported.unused_files:
         typer.echo(f"Image files not used: {len(imported.unused_files)}, such as {imported.unused_files[0]}")
+
+    if odd := [
+        case.name for case in training if brighter_than_enhancing([case.brightness], imported.edition)
+    ]:
+        typer.echo(f"Worth a look, as another label outshines the enhancing one on T1ce: {listed(odd)}")
 
     rows = []
     for tissue, value in sorted(imported.edition.labels.items(), key=lambda label: label[1]):

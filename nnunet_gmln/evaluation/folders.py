@@ -3,7 +3,7 @@
 import csv
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from nnunet_gmln.brats.editions import ASK_FOR_EDITION, Edition, get_edition
 from nnunet_gmln.brats.labels import on_grid
+from nnunet_gmln.brats.names import listed
 from nnunet_gmln.brats.parallel import Progress, map_cases
 from nnunet_gmln.brats.scans import CaseError
 from nnunet_gmln.errors import InputError
@@ -151,10 +152,6 @@ def _check_complete(pairing: Pairing, prediction: Path, only_predicted: bool) ->
             f"{len(pairing.unpredicted) + len(pairing.pairs)} cases: {listed(pairing.unpredicted)}. "
             "To score a subset, such as one fold, give --only-predicted."
         )
-
-
-def listed(cases: Sequence[str], limit: int = 20) -> str:
-    return ", ".join(cases[:limit]) + (f" and {len(cases) - limit} more" if len(cases) > limit else "")
 
 
 def _plain_labels(

@@ -41,6 +41,6 @@ def check_not_permuted(voxels: Confusion) -> None:
         found = ", ".join(f"predicted {old} lies on reference {new}" for old, new in sorted(moved.items()))
         raise InputError(
             f"The two sides seem to number their labels differently: {found}. Name the predictions' "
-            "convention with --prediction-edition (nnU-Net's own BraTS converters use that of msd). That "
-            "also ends this check, and --relabel then maps the reference alone."
+            "convention with --prediction-edition, which also ends this check (nnU-Net's own BraTS "
+            "converters use that of msd). If the references are permuted, add --relabel."
         )

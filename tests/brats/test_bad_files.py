@@ -89,7 +89,7 @@ def test_fault_is_named(fault, download, raw):
     spoil(file_of(download, suffix))
     with pytest.raises(InputError, match=f"{CASE}: .*{CASE}_{suffix}.nii.*{cause}"):
         import_dataset(download, 1)
-    assert not [path for path in raw.iterdir() if path.is_dir()]
+    assert not any(raw.iterdir())
 
 
 def test_missing_channel(download, raw):

@@ -110,6 +110,14 @@ def test_permuted_labels_stop_the_import_until_they_are_mapped(tmp_path, raw):
     np.testing.assert_array_equal(voxels_of(next(trusted.folder.glob("labelsTr/*"))), voxels_of(path))
 
 
+def test_a_permuted_source_is_not_outvoted_by_another(tmp_path, raw):
+    write_phantoms(tmp_path / "download", 3, edition="2023-gli")
+    write_phantoms(tmp_path / "download", 1, edition="2023-ssa")
+    edit(next((tmp_path / "download").glob("*SSA*/*seg*")), lambda voxels: np.uint8([0, 2, 3, 1])[voxels])
+    with pytest.raises(InputError, match="named like BraTS-SSA-00000-000"):
+        import_dataset(tmp_path / "download", 1, edition="2023-gli")
+
+
 def test_relabelling_to_a_value_that_the_edition_lacks_is_refused(download, raw):
     with pytest.raises(InputError, match="--relabel maps to 3"):
         import_dataset(download, 1, relabel={4: 3})

@@ -1,0 +1,17 @@
+"""Options that `import` and `evaluate` share."""
+
+from typing import Annotated
+
+import typer
+
+from nnunet_gmln.brats.editions import EDITIONS
+
+EditionOption = Annotated[
+    str | None, typer.Option(help=f"One of {', '.join(EDITIONS)}. By default, from names and labels.")
+]
+RelabelOption = Annotated[
+    str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
+]
+WorkersOption = Annotated[
+    int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
+]
