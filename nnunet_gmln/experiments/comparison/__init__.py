@@ -1,0 +1,1 @@
+"""Compares whatever nnU-Net results a dataset has."""

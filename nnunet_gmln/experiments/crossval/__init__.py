@@ -1,0 +1,1 @@
+"""Trains several contenders on the same folds and budget, on this machine or through Slurm."""
