@@ -5,7 +5,7 @@ import numpy as np
 from nnunet_gmln.brats.grid import Grid
 
 # Okabe and Ito's, which colour-blind readers tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#f0e442", "#999999")
+COLOURS = ("#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e00", "#56b4e9", "#f0e442", "#999999")
 _OPACITY = 0.6
 _PIXELS = 256  # along the longer side
 

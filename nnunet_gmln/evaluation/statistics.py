@@ -26,7 +26,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Difference:
     mean: float
-    low: float  # of the 95% interval; NaN for a single patient
+    low: float  # of the 95% interval; NaN for too few patients
     high: float
     p: float  # two-sided
     patients: int
@@ -57,7 +57,7 @@ def paired_differences(differences: np.ndarray, patients: Sequence[str]) -> list
 def _interval(sums: np.ndarray, scans: np.ndarray) -> np.ndarray:
     """Hesterberg's expanded percentile interval; the plain one is too narrow for few patients."""
     count, random = len(sums), np.random.default_rng(_SEED)
-    if count < 2:
+    if count < 6:  # even the range of so few misses the mean in more than 5% of studies
         return np.full((2, sums.shape[1]), math.nan)
     means = []
     for _ in range(RESAMPLES // _BATCH):

@@ -16,7 +16,7 @@ Picture = tuple[str, bytes]  # caption and PNG
 
 STYLE = {
     "text.parse_math": False,
-    "font.size": 9,
+    "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
@@ -77,7 +77,15 @@ def paired_cases(findings: Findings) -> Iterator[Picture]:
         axes.plot(ends, ends, color="#999999", linewidth=0.8, zorder=0)
         axes.set(xlim=ends, ylim=ends)
         if 1 < len(regions) <= len(COLOURS):
-            axes.legend(points, regions, markerscale=(20 / size) ** 0.5, handletextpad=0, loc="upper left")
+            columns = 3 if max(map(len, regions)) < 10 else 2
+            axes.figure.legend(
+                points,
+                regions,
+                markerscale=(20 / size) ** 0.5,
+                handletextpad=0,
+                loc="outside upper center",
+                ncols=columns,
+            )
         yield f"{row.name} against {baseline.name}", _png(axes)
 
 
@@ -112,7 +120,7 @@ def edge_weights(edges: EdgeWeights) -> Picture:
         spread = by_channel[target, source]
         axes.text(source, target, f"{mean:.2f}", ha="center", va="bottom")
         axes.text(
-            source, target, f"\n\n{spread.min():.2f}-{spread.max():.2f}", ha="center", va="center", size=6.5
+            source, target, f"\n\n{spread.min():.2f}-{spread.max():.2f}", ha="center", va="center", size=7
         )
     return f"{edges.run}, over {len(edges.weights)} validation cases", _png(axes)
 
@@ -126,5 +134,5 @@ def _axes(horizontal: str, vertical: str) -> Axes:
 def _png(axes: Axes) -> bytes:
     assert isinstance(axes.figure, Figure)
     content = io.BytesIO()
-    axes.figure.savefig(content, format="png", metadata={"Software": None})
+    axes.figure.savefig(content, format="png")
     return content.getvalue()

@@ -39,7 +39,7 @@ def html(findings: Findings) -> str:
 
 def _png(rgb: np.ndarray) -> bytes:
     content = io.BytesIO()
-    imsave(content, rgb, format="png", metadata={"Software": None})
+    imsave(content, rgb, format="png")
     return content.getvalue()
 
 

@@ -3,13 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache as once
-from functools import partial
 from pathlib import Path
 
 from nnunet_gmln import workspace
 from nnunet_gmln.brats.names import patient_of
-from nnunet_gmln.brats.parallel import Progress, map_cases
+from nnunet_gmln.brats.parallel import Progress
 from nnunet_gmln.brats.postprocessing import POSTPROCESSING_FILE
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.splits import FOLDS
@@ -20,15 +18,13 @@ from nnunet_gmln.experiments.comparison import illustrations
 from nnunet_gmln.experiments.comparison.cache import Cache
 from nnunet_gmln.experiments.comparison.costs import FoldCost, ensemble_cost, run_cost
 from nnunet_gmln.experiments.comparison.ensembles import Ensemble, named_ensembles, usual_ensembles
+from nnunet_gmln.experiments.comparison.outcomes import Model, score_models
 from nnunet_gmln.experiments.comparison.pairing import Budget, budget_of, folds_by_case
 from nnunet_gmln.experiments.comparison.rows import add_differences, choose_baselines, listed, postprocessed
 from nnunet_gmln.experiments.comparison.runs import Run, find_runs, the_run
-from nnunet_gmln.experiments.comparison.scorer import CANDIDATES, Fitter, Outcomes, Scorer, by_candidate
+from nnunet_gmln.experiments.comparison.scorer import CANDIDATES, Fitter, Outcomes, Scorer
 from nnunet_gmln.experiments.crossval.preparation import SPLITS_FILE, read_splits
 from nnunet_gmln.files import write_json, write_text
-
-Model = Run | Ensemble
-_ERRORS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -56,9 +52,11 @@ class Comparison:
         self.output = output or self._results / "comparison"
         if self.output.exists() and not self.output.is_dir():
             raise InputError(f"--output takes a folder, and {self.output} is a file.")
-        self._raw, self._preprocessed = map(self._folder, ("nnUNet_raw", "nnUNet_preprocessed"))
+        self._raw, self._preprocessed = self._folder("nnUNet_raw"), self._folder("nnUNet_preprocessed")
         self._runs, idle = find_runs(self._results, choices.runs, choices.folds)
-        self._notes = [f"Left out, with no finished fold: {', '.join(idle)}."] if idle else []
+        self._notes = (
+            [f"Left out, with no finished fold's validation masks: {', '.join(idle)}."] if idle else []
+        )
         self._baseline = the_run(self._runs, choices.baseline) if choices.baseline else None
         self._folds = folds_by_case(self._runs)
 
@@ -79,7 +77,16 @@ class Comparison:
             costs = {run: [FoldCost.of(run.fold(fold), cache) for fold in run.folds] for run in self._runs}
             budgets = {run: budget_of(run, [fold.steps for fold in folds]) for run, folds in costs.items()}
             ensembles = self._ensembles(budgets)
-            outcomes = self._score([*self._runs, *ensembles], cache, progress)
+            references = {case: self._reference(case) for case in self._folds}
+            outcomes = score_models(
+                [*self._runs, *ensembles],
+                references,
+                self._scorer,
+                cache,
+                self.output / "ensembles",
+                self._choices.workers,
+                progress,
+            )
             edges = [
                 illustrations.edge_weights(run, self._preprocessed, cache)
                 for run in self._runs
@@ -152,47 +159,6 @@ class Comparison:
         self._notes += [f"No ensemble {each.name}: {why}." for each, why in obstacles.items() if why]
         return [ensemble for ensemble, why in obstacles.items() if not why]
 
-    def _score(
-        self, models: Sequence[Model], cache: Cache, progress: Progress | None
-    ) -> dict[Model, dict[str, Outcomes]]:
-        rules = f"{self._scorer.protocol}/{bool(self._scorer.record)}"
-
-        def score_case(case: str) -> dict[Model, Outcomes]:
-            fold, reference = (
-                self._folds[case],
-                once(partial(self._scorer.labels.read, [self._reference(case)])),
-            )
-
-            def score(model: Model) -> Outcomes:
-                members = [model] if isinstance(model, Run) else model.members
-                name = "___".join(member.folder.name for member in members)
-                path = members[0].file(fold, case)
-                if isinstance(model, Ensemble):
-                    path = self.output / "ensembles" / model.name / path.name
-                    files = model.probability_files(fold, case)
-                    if not path.is_file():
-                        cache.forget(f"ensemble/{model.name}/{case}")
-                    cache.get(
-                        f"ensemble/{model.name}/{case}", files, partial(model.write_mask, fold, case, path)
-                    )
-                files = [path, self._reference(case), members[0].folder / "dataset.json"]
-                return by_candidate(
-                    cache.get(f"{rules}/{name}/{case}", files, lambda: self._scorer.score(path, reference()))
-                )
-
-            return {model: score(model) for model in models if fold in model.folds}
-
-        cases = sorted(self._folds)
-        scored, errors = map_cases(score_case, cases, self._choices.workers, progress)
-        if errors:
-            shown = "\n".join(map(str, errors[:_ERRORS_SHOWN]))
-            raise InputError(f"{len(errors)} of {len(cases)} cases cannot be scored.\n{shown}")
-        by_case = dict(zip(cases, scored, strict=True))
-        return {
-            model: {case: found[model] for case, found in by_case.items() if model in found}
-            for model in models
-        }
-
     def _trained_rows(
         self,
         outcomes: Mapping[Model, Mapping[str, Outcomes]],
@@ -212,7 +178,7 @@ class Comparison:
             scores = {case: by_rule[0] for case, by_rule in outcomes[run].items()}
             folds = {case: self._folds[case] for case in scores}
             row = rows[run] = Row(
-                run.name, "run", folds, scores, run_cost(costs[run], measured=measured), run.folder.name
+                run.name, "run", folds, scores, run_cost(costs[run], measured=measured), run.source
             )
             row.curves = [fold.curve for fold in costs[run] if fold.curve]
             if unfinished := sorted(self._expected_folds() - run.folds.keys()):

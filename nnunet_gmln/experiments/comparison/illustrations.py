@@ -12,6 +12,7 @@ from nnunet_gmln.brats.labels import on_grid
 from nnunet_gmln.brats.names import modality_of
 from nnunet_gmln.brats.volumes import read_volume
 from nnunet_gmln.evaluation.findings import EdgeWeights, Example, Metric, Row
+from nnunet_gmln.evaluation.masks import bounding_box
 from nnunet_gmln.evaluation.overlay import draw_overlay, fullest_slice, upright
 from nnunet_gmln.evaluation.reading import IGNORED
 from nnunet_gmln.experiments.comparison.cache import Cache
@@ -60,7 +61,11 @@ def _pictures(
     image, pixel_mm = upright(image, reference.grid)
     masks = {caption: upright(mask, reference.grid)[0] for caption, mask in masks.items()}
     at = fullest_slice(next((mask for mask in masks.values() if mask.any()), masks["Reference"]))
-    return [(caption, draw_overlay(image[at], mask[at], pixel_mm)) for caption, mask in masks.items()]
+    shown = np.any([image[at], *(mask[at] for mask in masks.values())], axis=0)
+    view: tuple[int | slice, ...] = (
+        (at, *bounding_box(shown[None], margin=3)[1:]) if image[at].any() else (at,)
+    )
+    return [(caption, draw_overlay(image[view], mask[view], pixel_mm)) for caption, mask in masks.items()]
 
 
 def edge_weights(run: Run, preprocessed: Path | None, cache: Cache) -> EdgeWeights | None:

@@ -57,6 +57,11 @@ class Run:
         name = self.configuration.get("architecture", {}).get("network_class_name", "PlainConvUNet")
         return str(name).rpartition(".")[2]
 
+    @property
+    def source(self) -> str:
+        settings = self.plans.get(PLANS_KEY, {}).get("training", {})
+        return ", ".join([self.folder.name, *(f"{key}={value}" for key, value in settings.items())])
+
     def fold(self, number: int) -> Path:
         return self.folder / f"fold_{number}"
 
@@ -108,7 +113,10 @@ def _finished_folds(folder: Path, wanted: Sequence[int] | None) -> dict[int, lis
     files = {
         n: found
         for n in numbers
-        if (not wanted or n in wanted) and (found := validated_files(folder / f"fold_{n}"))
+        if (not wanted or n in wanted)
+        and (found := validated_files(folder / f"fold_{n}"))
+        # nnU-Net's zip export keeps the summary and drops the masks.
+        and any((folder / f"fold_{n}" / "validation" / name).is_file() for name in found)
     }
     ending = read_json(folder / "dataset.json")["file_ending"] if files else ""
     return {number: sorted(name.removesuffix(ending) for name in names) for number, names in files.items()}

@@ -82,7 +82,7 @@ class Scorer:
         ignored = true == IGNORED if self.labels.convention.ignore is not None else None
         true = true if ignored is None else np.where(ignored, 0, true)
         box, known = bounding_box(predicted), dict[tuple[str, bytes], dict[str, float]]()
-        distinct, which = [], dict[int, int]()
+        distinct, which = list[Scores](), dict[int, int]()
         for mask, candidates in outcomes:
             mask = mask if ignored is None else np.where(ignored, 0, mask)
             # Most candidates leave most regions as they are. Where regions join each other's lesions, all count.

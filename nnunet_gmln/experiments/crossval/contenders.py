@@ -44,6 +44,7 @@ class Conditions:
     settings: Mapping[str, Any] = field(default_factory=dict)
     patch_size: Sequence[int] | None = None
     batch_size: int | None = None
+    source_has_settings: bool = False  # which `settings` include, and which not every trainer accepts
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _entry(contender: Contender, conditions: Conditions, given: Mapping[str, Any
         trainer += f"_{conditions.epochs}epochs"
 
     changes = [settings, conditions.patch_size, conditions.batch_size]
-    if not any(changes) and not templates()[contender.template].settings:
+    if not (any(changes) or conditions.source_has_settings or templates()[contender.template].settings):
         return Entry(contender, trainer, conditions.source_plans, {})
     # Other conditions get other plans, and so another results folder.
     digest = hashlib.sha256(json.dumps([conditions.source_plans, *changes], sort_keys=True).encode())

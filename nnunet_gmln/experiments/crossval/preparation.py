@@ -55,7 +55,7 @@ class Preparation:
             return None
         if not (raw := workspace.root("nnUNet_raw") / self.dataset).is_dir():
             raise InputError(f"{self.dataset} is not preprocessed with {self.plans}, and {raw} is missing.")
-        processes = os.environ.get("nnUNet_def_n_proc") or str(min(usable_cores(), _STOCK_PREPROCESSORS))  # noqa: SIM112
+        processes = os.environ.get("nnUNet_def_n_proc") or str(min(usable_cores(), _STOCK_PREPROCESSORS))
         number = re.sub(r"Dataset0*(\d+).*", r"\1", self.dataset)
         shared = ["-d", number, "-c", self.configuration, "-np", processes]
         if self.plans_file.is_file():
@@ -103,7 +103,7 @@ class Preparation:
 
     def _raw(self) -> Path | None:
         """A cluster may hold only the preprocessed data."""
-        if not os.environ.get("nnUNet_raw"):  # noqa: SIM112
+        if not os.environ.get("nnUNet_raw"):
             return None
         folder = workspace.root("nnUNet_raw") / self.dataset
         return folder if (folder / "dataset.json").is_file() else None

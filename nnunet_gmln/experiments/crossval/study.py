@@ -58,9 +58,10 @@ class Study:
         settings = dict(settings or {})
         if epochs is not None and settings.setdefault("epochs", epochs) != epochs:
             raise InputError(f"--epochs {epochs} contradicts --set epochs={settings['epochs']}.")
-        settings = _settings_in_source(preparation) | settings
+        inherited = _settings_in_source(preparation)
+        settings = inherited | settings
         budget = checked_settings({"epochs": settings.pop("epochs", STOCK_EPOCHS)})["epochs"]
-        conditions = Conditions(source, budget, settings, patch_size, batch_size)
+        conditions = Conditions(source, budget, settings, patch_size, batch_size, bool(inherited))
         entries = enter(chosen, conditions)
 
         splits = preparation.splits()
