@@ -70,7 +70,9 @@ class Lab:
         """The results folder of folds 0 and 1, validated with probabilities."""
         with patch.dict(os.environ, self.environment):
             for fold in (0, 1):
-                run = self.trainer(trainer, read_plans(self.preprocessed, "short"), fold)
+                plans = read_plans(self.preprocessed, "short")
+                plans["nnunet_gmln"]["training"]["seed"] = fold
+                run = self.trainer(trainer, plans, fold)
                 run.run_training()
                 run.perform_actual_validation(True)
         return Path(run.output_folder_base)

@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -30,10 +29,8 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 for _module in _MODULES:
-    if find_spec(f"nnunet_gmln.cli.{_module}"):
-        app.command(_module.rstrip("_").replace("_", "-"))(
-            import_module(f"nnunet_gmln.cli.{_module}").command
-        )
+    _name = _module.rstrip("_").replace("_", "-")
+    app.command(_name)(import_module(f"nnunet_gmln.cli.{_module}").command)
 
 
 def main() -> None:

@@ -53,6 +53,8 @@ def command(
         raise InputError("Give MODEL, INPUT and OUTPUT, where OUTPUT is a folder.")
     source, folder = _source(paths[:-1]), Path(paths[-1])
 
+    from nnunet_gmln.brats.cases import unused_files
+    from nnunet_gmln.brats.names import listed
     from nnunet_gmln.prediction.batch import predict_cases
     from nnunet_gmln.prediction.outputs import VOLUMES_FILE, OutputFolder
     from nnunet_gmln.prediction.segmenter import Segmenter
@@ -65,6 +67,12 @@ def command(
         isinstance(source, Path) and source.resolve() in folder.resolve().parents
     ):  # earlier masks are no input
         cases = [case for case in cases if not case.folder.resolve().is_relative_to(folder.resolve())]
+    if isinstance(source, Path) and source.is_dir():
+        unused = [
+            path for path in unused_files(source, cases) if folder.resolve() not in path.resolve().parents
+        ]
+        if unused:
+            typer.echo(f"Not part of any case: {listed([path.name for path in unused])}")
     output = OutputFolder(
         folder, segmenter, probabilities=probabilities, overlays=overlays, overwrite=overwrite
     )

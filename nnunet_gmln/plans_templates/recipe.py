@@ -20,13 +20,13 @@ class Recipe(BaseModel):
     steps_per_epoch: PositiveInt | Literal["dataset"] = 250
     validation_steps: PositiveInt | Literal["dataset"] = 50
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
-    learning_rate: float = Field(1e-2, gt=0)
-    weight_decay: float = Field(3e-5, ge=0)
+    learning_rate: float = Field(default=1e-2, gt=0)
+    weight_decay: float = Field(default=3e-5, ge=0)
     schedule: Literal["poly", "poly_by_epoch", "constant"] = "poly_by_epoch"
-    warmup_fraction: float = Field(0.0, ge=0, lt=1)
+    warmup_fraction: float = Field(default=0.0, ge=0, lt=1)
     augmentation: Literal["nnunet", "mirror_rotate"] = "nnunet"
     loader: Literal["device", "stock"] = "device"
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
 
     def updated(self, settings: Mapping[str, Any]) -> "Recipe":
         for key in settings:

@@ -64,7 +64,7 @@ class Model:
         digest = hashlib.sha256(json.dumps(self.configuration.configuration, sort_keys=True).encode())
         for _, weights in sorted(self.folds.items()):
             for _, tensor in sorted(weights.items()):
-                digest.update(tensor.contiguous().numpy())
+                digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()
 
     @property

@@ -1,4 +1,4 @@
-"""Plans name classes and functions that nnU-Net imports and calls. A model from elsewhere may name only its own kind."""
+"""Plans name classes and functions that nnU-Net imports and calls, so a foreign model's are checked first."""
 
 from pydoc import locate
 from typing import Any

@@ -31,13 +31,13 @@ CHECKPOINT_FORMAT = 1
 class FastTrainer(TrainerParts):
     """Results of steps stay on the device until the epoch ends or a checkpoint is due."""
 
+    device: torch.device
     current_epoch: int
     _best_ema: float | None
 
     def initialize(self) -> None:
-        self.device = (
-            self.my_init_kwargs["device"] if self.my_init_kwargs["device"].type == "cpu" else self.device
-        )
+        if self.my_init_kwargs["device"].type == "cpu":
+            self.device = torch.device("cpu")  # stock puts every rank on a GPU
         super().initialize()
         self._steps = Steps(
             self.network,
@@ -70,7 +70,12 @@ class FastTrainer(TrainerParts):
         elif not ours and nnUNetTrainer._do_i_compile(self):
             self._steps.compile(with_loss=False)
         if on_gpu and acceleration.is_enabled("graphs"):
-            self._steps.record_graphs()
+            if self.lr_scheduler is None:
+                self._steps.record_graphs()
+            else:
+                self.print_to_log_file(
+                    "Training is slower without CUDA graphs: they would freeze this scheduler."
+                )
         if on_gpu and not (acceleration.is_enabled("compile") and acceleration.is_enabled("graphs")):
             self.print_to_log_file(
                 "Steps are slower than they could be: compiling and CUDA graphs are opt-in. If `nnunet-gmln check-gpu` "

@@ -48,7 +48,18 @@ def conv(
     """A plain convolution, by default zero-padded by half its kernel."""
     padding = weight.shape[-1] // 2 if padding is None else padding
     kernel, bias = as_kernel(weight, x.dtype), as_bias(bias, x.dtype)
-    return channels_last(F.conv3d(channels_first(x.contiguous()), kernel, bias, stride, padding, 1, groups))
+    x = channels_first(x.contiguous())
+    if _is_onednn_inference(x):
+        # For a single sample of moderate size, `conv3d` picks a kernel that is several times slower.
+        padding, stride = ((side,) * 3 if isinstance(side, int) else side for side in (padding, stride))
+        return channels_last(torch.mkldnn_convolution(x, kernel, bias, padding, stride, (1, 1, 1), groups))
+    return channels_last(F.conv3d(x, kernel, bias, stride, padding, 1, groups))
+
+
+def _is_onednn_inference(x: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not torch.is_inference_mode_enabled():
+        return False
+    return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 def narrow_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: int = 1) -> Tensor:

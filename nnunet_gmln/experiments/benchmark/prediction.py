@@ -24,7 +24,7 @@ def time_prediction(
             model / "fold_all", model / f"fold_{fold}", ignore=shutil.ignore_patterns("checkpoint_best.pth")
         )
     trainer, plans, configuration = model.name.split("__")
-    stock = [
+    stock: list[object] = [
         "nnUNetv2_predict",
         "-d",
         model.parent.name,
@@ -38,7 +38,7 @@ def time_prediction(
         images,
     ]
     stock += ["-f", *range(folds), "-device", device, *([] if mirroring else ["--disable_tta"]), "-o"]
-    ours = [
+    ours: list[object] = [
         "nnunet-gmln",
         "predict",
         "--device",

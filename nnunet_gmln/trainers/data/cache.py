@@ -62,7 +62,8 @@ class CaseCache:
     def read(self, case: Case, box: Box) -> tuple[Tensor, Tensor]:
         """The image [C, ...] and labels [...] in `box`: on the device, or ready to be copied there without waiting."""
         if case.voxels is None:
-            image, labels = self._decode(*self._dataset.load_case(case.name)[:2], box)
+            stored_image, stored_labels, _, _ = self._dataset.load_case(case.name)
+            image, labels = self._decode(stored_image, stored_labels, box)
         else:
             image, labels = case.voxels[0][:, *box], case.voxels[1][box]
         if image.device.type == self.device.type:

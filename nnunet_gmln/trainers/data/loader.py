@@ -28,7 +28,7 @@ class _Sample(NamedTuple):
 
 
 class DeviceLoader:
-    """Yields {"data", "target", "keys"} like nnU-Net's loader. Each patch is a pure function of the seed and its index."""
+    """Yields batches like nnU-Net's loader. Each patch is a pure function of the seed and its index."""
 
     def __init__(
         self, cache: CaseCache, sampler: PatchSampler, augmentation: Augmentation | None, targets: Targets

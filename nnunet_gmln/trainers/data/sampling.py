@@ -20,7 +20,7 @@ class PatchSampler:
     annotated_key: Hashable = None  # with an ignore label: the locations of all labelled voxels
 
     def draw_case(self, random: Generator) -> str:
-        return self.cases[random.integers(len(self.cases))]
+        return self.cases[int(random.integers(len(self.cases)))]
 
     def draw_window(
         self,

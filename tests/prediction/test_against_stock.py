@@ -1,0 +1,108 @@
+"""The preset "exact" against nnU-Net's own predictor."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from nnunetv2.ensembling.ensemble import merge_files
+from nnunetv2.imageio.simpleitk_reader_writer import SimpleITKIOWithReorient
+from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+from typer.testing import CliRunner
+
+from nnunet_gmln.cli.main import app
+from nnunet_gmln.prediction import Segmenter
+from nnunet_gmln.prediction.presets import PRESETS
+from nnunet_gmln.prediction.tiles import Tiling
+from tests.brats.support import CASE, voxels_of
+from tests.lab import CPU
+
+
+@pytest.fixture
+def images(lab, tmp_path):
+    (tmp_path / "images").mkdir()
+    for path in lab.images.glob(f"{CASE}_*"):
+        shutil.copy(path, tmp_path / "images")
+    return tmp_path / "images"
+
+
+def test_both_commands_give_one_mask_from_two_different_folds(lab, images, tmp_path):
+    model, stock, ours = lab.model(), tmp_path / "stock", tmp_path / "ours"
+    options = [
+        "-d",
+        7,
+        "-c",
+        "3d_fullres",
+        "-tr",
+        "nnUNetTrainerGMLN",
+        "-p",
+        "short",
+        "-f",
+        0,
+        1,
+        "-device",
+        "cpu",
+    ]
+    lab.run(
+        "nnUNetv2_predict", *options, "-i", images, "-o", stock, "--save_probabilities", "-npp", 0, "-nps", 0
+    )
+    assert (
+        CliRunner().invoke(app, ["predict", str(model), str(images), str(ours), "--probabilities"]).exit_code
+        == 0
+    )
+
+    expected, actual = (np.load(folder / f"{CASE}.npz")["probabilities"] for folder in (stock, ours))
+    one_fold = Segmenter(model, folds=[0]).segment(images, probabilities=True).probabilities
+    error, between_folds = (np.median(np.abs(ours - expected)[expected > 0]) for ours in (actual, one_fold))
+    assert error < 5e-4 and 10 * error < between_folds  # stock adds in half precision
+    expected, actual = (voxels_of(folder / f"{CASE}.nii.gz") for folder in (stock, ours))
+    assert (
+        expected.any()
+        and (actual != np.where(expected == 3, 4, expected)).sum() <= 0.005 * (expected > 0).sum()
+    )
+
+    labels = Segmenter(model).model.plans.get_label_manager(lab.dataset_json)
+    files = [str(folder / f"{CASE}.npz") for folder in (ours, stock)]
+    merge_files(files, str(tmp_path / "merged"), ".nii.gz", SimpleITKIOWithReorient(), labels)
+    assert voxels_of(tmp_path / "merged.nii.gz").shape == expected.shape
+
+
+def test_a_stock_trainers_model(lab, images):
+    model = lab.model("nnUNetTrainerStock")
+    predictor = nnUNetPredictor(device=CPU, allow_tqdm=False)
+    predictor.initialize_from_trained_model_folder(str(model), (0, 1))
+    segmenter = Segmenter(model, device="cpu")
+    for shape in [(9, 16, 21), (17, 10, 8)]:  # padded, exact and tiled sides
+        image = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
+        expected = predictor.predict_logits_from_preprocessed_data(image).float()
+        # In a tile's corners stock's half-precision weights underflow, and round its logits coarsely.
+        assert (segmenter._ensemble.logits(image) - expected).abs().quantile(
+            0.95
+        ) < 2e-3 * expected.abs().max()
+    assert Segmenter(model, preset="fast").segment(images).mask.shape == (20, 28, 24)
+
+
+def test_a_batch_that_does_not_fit_is_halved(lab):
+    ensemble, image = Segmenter(lab.model(), folds=[0])._ensemble, torch.randn(4, 16, 16, 16)
+    expected = ensemble.logits(image)
+
+    def refuse_large_batches(_, inputs):
+        if len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    ensemble._networks[0].register_forward_pre_hook(refuse_large_batches)
+    assert (ensemble.logits(image) - expected).norm() < 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_tiles_cover_every_voxel(preset):
+    random = np.random.default_rng(0)
+    for _ in range(30):
+        shape = random.integers(1, 60, 3).tolist()
+        tiling, volume = Tiling.of(shape, (16, 24, 8), (8, 8, 4), PRESETS[preset]), torch.rand(1, *shape) + 1
+        padded = tiling.pad(volume)
+        covered = torch.zeros_like(padded)
+        for box in tiling.boxes:
+            assert padded[:, *box].shape[1:] == tiling.tile
+            covered[:, *box] = padded[:, *box]
+        assert torch.equal(tiling.crop(covered), volume)
