@@ -12,7 +12,7 @@ from nnunet_gmln.brats.postprocessing import POSTPROCESSING_FILE
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.splits import FOLDS
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.evaluation.findings import Findings, Metric, Row
+from nnunet_gmln.evaluation.findings import EdgeWeights, Findings, Metric, Row
 from nnunet_gmln.evaluation.pairing import Pair
 from nnunet_gmln.experiments.comparison import illustrations
 from nnunet_gmln.experiments.comparison.cache import Cache
@@ -87,11 +87,7 @@ class Comparison:
                 self._choices.workers,
                 progress,
             )
-            edges = [
-                illustrations.edge_weights(run, self._preprocessed, cache)
-                for run in self._runs
-                if costs[run][0].parameters
-            ]
+            edges = [self._edges(run, cache) for run in self._runs]
 
         trained = self._trained_rows(outcomes, costs, budgets)
         plain = trained | {each: self._ensemble_row(each, outcomes[each], trained) for each in ensembles}
@@ -158,6 +154,13 @@ class Comparison:
         obstacles = {ensemble: ensemble.obstacle() for ensemble in usual_ensembles(budgets)}
         self._notes += [f"No ensemble {each.name}: {why}." for each, why in obstacles.items() if why]
         return [ensemble for ensemble, why in obstacles.items() if not why]
+
+    def _edges(self, run: Run, cache: Cache) -> EdgeWeights | None:
+        try:
+            return illustrations.edge_weights(run, self._preprocessed, cache)
+        except (InputError, OSError) as error:
+            self._notes.append(f"The weights between modalities of {run.name} are not shown: {error}")
+            return None
 
     def _trained_rows(
         self,

@@ -107,7 +107,11 @@ def by_candidate(scored: Mapping[str, Any]) -> Outcomes:
 
 class Fitter:
     def __init__(self, outcomes: Mapping[str, Outcomes], metric: Metric) -> None:
-        self._merits = {case: list(map(metric.merit, scores)) for case, scores in outcomes.items()}
+        distinct = {id(scores): scores for candidates in outcomes.values() for scores in candidates}
+        merits = {key: metric.merit(scores) for key, scores in distinct.items()}
+        self._merits = {
+            case: [merits[id(scores)] for scores in candidates] for case, candidates in outcomes.items()
+        }
 
     def best_on(self, cases: Sequence[str]) -> int:
         """The index of the candidate with the best mean over these cases."""
