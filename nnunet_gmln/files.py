@@ -1,6 +1,7 @@
-"""Writes that a kill cannot leave half done."""
+"""Writes that a kill cannot leave half done, and that keep users' text as text."""
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -38,3 +39,10 @@ def write_text(destination: Path, text: str) -> None:
 
 def write_json(destination: Path, content: Any) -> None:
     write_text(destination, json.dumps(content, indent=2) + "\n")
+
+
+def csv_cell(value: Any) -> Any:
+    """Leaves NaN empty, and keeps spreadsheets from running a name as a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -47,10 +47,10 @@ class DepthwiseConv(nn.Conv3d):
 
 
 class GroupNorm(nn.GroupNorm):
-    """GroupNorm and, if asked, the ReLU after it."""
+    """GroupNorm of 8 groups and, if asked, the ReLU after it."""
 
-    def __init__(self, channels: int, *, groups: int = 8, relu: bool = False) -> None:
-        super().__init__(groups, channels)
+    def __init__(self, channels: int, *, relu: bool = False) -> None:
+        super().__init__(8, channels)
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:

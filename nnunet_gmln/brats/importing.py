@@ -91,11 +91,11 @@ def _destination(source: Path, dataset_id: int, name: str) -> Path:
         raise InputError(f"nnU-Net's dataset ids run from 1 to 999, not {dataset_id}.")
     if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", name):
         raise InputError(f"The dataset's name may hold letters, digits and single - or _, unlike {name!r}.")
-    if not os.environ.get("nnUNet_raw"):  # noqa: SIM112
+    if not os.environ.get("nnUNet_raw"):
         raise InputError(
             "Set nnUNet_raw to the folder for nnU-Net's datasets: export nnUNet_raw=/path/to/raw"
         )
-    raw = Path(os.environ["nnUNet_raw"])  # noqa: SIM112
+    raw = Path(os.environ["nnUNet_raw"])
     if raw.resolve().is_relative_to(source.resolve()):
         raise InputError(
             f"nnUNet_raw ({raw}) lies inside the source. Name the folder of the download itself."

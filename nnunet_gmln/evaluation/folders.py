@@ -1,7 +1,6 @@
 """Scores predicted label files against their references."""
 
 import csv
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ from nnunet_gmln.evaluation.permutation import Confusion, check_not_permuted, co
 from nnunet_gmln.evaluation.protocols import Protocol, get_protocol, plain_protocol
 from nnunet_gmln.evaluation.reading import IGNORED, Side, declared_convention, find_edition
 from nnunet_gmln.evaluation.scoring import Scores, score
-from nnunet_gmln.files import atomic
+from nnunet_gmln.files import atomic, csv_cell
 
 METRICS = (
     *("dice", "hd95", "lesion_dice", "lesion_hd95", "sensitivity", "specificity"),
@@ -73,13 +72,6 @@ class Evaluation:
             writer = csv.DictWriter(file, COLUMNS)
             writer.writeheader()
             writer.writerows({column: csv_cell(value) for column, value in row.items()} for row in self.rows)
-
-
-def csv_cell(value: Any) -> Any:
-    """Leaves NaN empty, and keeps spreadsheets from running a name as a formula."""
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def evaluate(

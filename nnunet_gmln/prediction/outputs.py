@@ -13,8 +13,7 @@ import numpy as np
 from nnunet_gmln.brats.cases import Case
 from nnunet_gmln.brats.scans import CaseError
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.evaluation.folders import csv_cell
-from nnunet_gmln.files import atomic, write_json
+from nnunet_gmln.files import atomic, csv_cell, write_json
 from nnunet_gmln.prediction.segmenter import Segmentation, Segmenter
 
 VOLUMES_FILE = "volumes.csv"
@@ -41,6 +40,7 @@ class OutputFolder:
             "preset": asdict(segmenter.preset),
             "postprocessing": segmenter.postprocessing and segmenter.postprocessing.to_json(),
         }
+        folder.mkdir(parents=True, exist_ok=True)
         if (folder / VOLUMES_FILE).exists() and not (folder / _RECEIPTS).is_dir() and not overwrite:
             raise InputError(
                 f"{folder / VOLUMES_FILE} is not ours. Choose another folder, or pass --overwrite."

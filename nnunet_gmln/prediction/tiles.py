@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 from typing import Self
 
 import torch
@@ -11,6 +12,8 @@ from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compu
 from torch import Tensor
 
 from nnunet_gmln.prediction.presets import Preset
+
+_MOST_GROWN_VOXELS = 2 * 128**3  # keeps a CPU's pass under 4 GB
 
 
 @dataclass(frozen=True)
@@ -22,10 +25,12 @@ class Tiling:
     @classmethod
     def of(cls, shape: Sequence[int], patch: Sequence[int], multiples: Sequence[int], preset: Preset) -> Self:
         """`multiples` are what the network needs each side of a tile to be divisible by."""
-        tile = [
-            side + -side % multiple if trained < side <= preset.tile_growth * trained else trained
-            for side, trained, multiple in zip(shape, patch, multiples, strict=True)
-        ]
+        tile = list(patch)
+        for axis, (side, multiple) in enumerate(zip(shape, multiples, strict=True)):
+            grown = side + -side % multiple
+            fits = prod(tile) // tile[axis] * grown <= _MOST_GROWN_VOXELS
+            if fits and patch[axis] < side <= preset.tile_growth * patch[axis]:
+                tile[axis] = grown
         return cls(tuple(shape), tuple(tile), preset.tile_step)
 
     @property

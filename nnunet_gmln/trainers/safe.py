@@ -145,11 +145,10 @@ class SafeTrainer(nnUNetTrainer):
         super().load_checkpoint(filename_or_checkpoint)
 
     def save_checkpoint(self, filename: str) -> None:
-        if self.local_rank != 0 or self.disable_checkpointing:
-            return
         if filename.endswith("checkpoint_latest.pth"):
             self._last_save = monotonic()
-        self.write_checkpoint(Path(filename))
+        if self.local_rank == 0 and not self.disable_checkpointing:
+            self.write_checkpoint(Path(filename))
 
     def write_checkpoint(self, path: Path) -> None:
         with atomic(path) as draft:

@@ -53,4 +53,4 @@ class ModalityStem(nn.Module):
         by_modality = list(zip(fusion.unbind(2), features, strict=True))
         matrix = torch.cat([rows @ z.matrix for rows, z in by_modality], -1)
         bias = self.fusion.bias + sum(rows @ z.bias for rows, z in by_modality)
-        return ops.mix_per_sample([volume for z in features for volume in z.volumes], matrix, bias)
+        return ops.mix_per_sample((volume() for z in features for volume in z.volumes), matrix, bias)

@@ -24,13 +24,13 @@ class RefinedUpsampling(nn.Module):
 
     def forward(self, x: Tensor, head: nn.Linear | None = None) -> Tensor:
         assert self.smooth.bias is not None
-        smooth = F.leaky_relu_(ops.double_then_conv(x, self.smooth.weight, self.smooth.bias))  # eq. 12
-        detail = ops.batch_norm(
-            ops.transposed_conv(x, *self._detail_kernel()), self.norm, relu=True
-        )  # eq. 13
         smooth_kernel, detail_matrix, bias = self._output_kernels(head)
-        refined = ops.narrow_conv(ops.unpack(smooth), smooth_kernel, bias)
-        return refined + ops.unpack(ops.pointwise(detail, detail_matrix))  # eq. 14
+        # Eq. 12 and 13, each with its half of eq. 14. Reusing the names frees each wide volume early.
+        smooth = ops.unpack(F.leaky_relu_(ops.double_then_conv(x, self.smooth.weight, self.smooth.bias)))
+        smooth = ops.narrow_conv(smooth, smooth_kernel, bias)
+        detail = ops.batch_norm(ops.transposed_conv(x, *self._detail_kernel()), self.norm, relu=True)
+        detail = ops.unpack(ops.pointwise(detail, detail_matrix))
+        return smooth + detail
 
     @ops.once_per_weights
     def _detail_kernel(self) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
@@ -91,7 +92,7 @@ class HMNetDecoder(Decoder):
         merged = self.norm(merged)
         full = ops.upsample(merged, self.stem_stride)
         if self.skip:
-            full = full + stem
+            full = full + stem if torch.is_grad_enabled() else full.add_(stem)  # the largest volumes of all
         return [self.seg_layers[0](full), *self.auxiliary_logits([merged, branches[1]])]
 
     @ops.once_per_weights

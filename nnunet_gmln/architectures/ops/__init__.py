@@ -9,7 +9,12 @@ from nnunet_gmln.architectures.ops.convolution import conv, depthwise_conv, narr
 from nnunet_gmln.architectures.ops.forms import forced_form
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, unpack
 from nnunet_gmln.architectures.ops.mixing import chain, mix_per_sample, pointwise
-from nnunet_gmln.architectures.ops.normalisation import batch_norm, group_norm, layer_norm
+from nnunet_gmln.architectures.ops.normalisation import (
+    batch_norm,
+    group_norm,
+    group_norm_on_demand,
+    layer_norm,
+)
 from nnunet_gmln.architectures.ops.pooling import local_average
 from nnunet_gmln.architectures.ops.resampling import (
     double_then_conv,
@@ -33,6 +38,7 @@ __all__ = [
     "gate",
     "global_average",
     "group_norm",
+    "group_norm_on_demand",
     "layer_norm",
     "local_average",
     "mix_per_sample",

@@ -1,6 +1,6 @@
 """Linear maps of the channels, the same at every voxel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -32,21 +32,25 @@ def _for_a_run(matrix: Tensor) -> Tensor:
     return torch.block_diag(*[matrix] * _RUN)
 
 
-def mix_per_sample(volumes: Sequence[Tensor], matrix: Tensor, bias: Tensor) -> Tensor:
-    """`pointwise` on the concatenated volumes, with a matrix [B, out, in] and a bias [B, out] per sample."""
-    first, *others = volumes
+def mix_per_sample(volumes: Iterable[Tensor], matrix: Tensor, bias: Tensor) -> Tensor:
+    """`pointwise` on the concatenated volumes, with a matrix [B, out, in] and a bias [B, out] per sample.
+
+    The volumes are equally wide. A CPU takes them one at a time, so they need not exist together.
+    """
+    volumes = iter(volumes)
+    first = next(volumes)
     matrix, bias = matrix.mT.to(first.dtype), bias.to(first.dtype)
     form = form_for(first)
     if form == "triton":
-        return torch.ops.nnunet_gmln.mix_per_sample(list(volumes), matrix, bias)
+        return torch.ops.nnunet_gmln.mix_per_sample([first, *volumes], matrix, bias)
     if form == "gpu":
         # A product per slice: the matrix's gradient is otherwise one long sum that occupies few cores.
-        mixed = torch.cat(list(volumes), -1).flatten(2, 3) @ matrix[:, None] + bias[:, None, None]
+        mixed = torch.cat([first, *volumes], -1).flatten(2, 3) @ matrix[:, None] + bias[:, None, None]
     else:
-        first_rows, *other_rows = matrix.split([volume.shape[-1] for volume in volumes], 1)
+        first_rows, *other_rows = matrix.split(first.shape[-1], 1)
         mixed = torch.baddbmm(bias[:, None], first.flatten(1, 3), first_rows)
-        for volume, rows in zip(others, other_rows, strict=True):
-            mixed.baddbmm_(volume.flatten(1, 3), rows)
+        for rows in other_rows:
+            mixed.baddbmm_(next(volumes).flatten(1, 3), rows)
     return mixed.view(*first.shape[:-1], -1)
 
 

@@ -1,5 +1,6 @@
 """Norms on [B, ..., C], as per-channel moments followed by one scale and shift."""
 
+from collections.abc import Callable
 from math import prod
 
 import torch
@@ -9,12 +10,26 @@ from torch import Tensor, nn
 
 from nnunet_gmln.architectures.ops.channelwise import moments, scale_shift
 from nnunet_gmln.architectures.ops.convolution import as_bias
+from nnunet_gmln.architectures.ops.forms import form_for
 
 
 def group_norm(x: Tensor, norm: nn.GroupNorm, *, relu: bool = False) -> Tensor:
     """PyTorch's own is not used: channels-last on a CPU, it adds a million voxels one by one, and drifts."""
+    return scale_shift(x, *_group_coefficients(x, norm), relu=relu)
+
+
+def group_norm_on_demand(x: Tensor, norm: nn.GroupNorm, *, relu: bool = False) -> Callable[[], Tensor]:
+    """A function that gives `group_norm`. In inference on a CPU it scales anew each time, and holds no volume."""
+    scale, shift = _group_coefficients(x, norm)
+    if form_for(x) == "cpu" and not torch.is_grad_enabled():
+        return lambda: scale_shift(x, scale, shift, relu=relu)
+    normalised = scale_shift(x, scale, shift, relu=relu)
+    return lambda: normalised
+
+
+def _group_coefficients(x: Tensor, norm: nn.GroupNorm) -> tuple[Tensor, Tensor]:
     mean, mean_square = (_group_means(moment, norm.num_groups) for moment in moments(x))
-    return _normalise(x, mean, _variance(mean, mean_square), norm, relu)
+    return _coefficients(mean, _variance(mean, mean_square), norm)
 
 
 def batch_norm(x: Tensor, norm: nn.BatchNorm3d | nn.SyncBatchNorm, *, relu: bool = False) -> Tensor:
@@ -35,7 +50,9 @@ def batch_norm(x: Tensor, norm: nn.BatchNorm3d | nn.SyncBatchNorm, *, relu: bool
             norm.running_mean.lerp_(mean, norm.momentum)
             norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
             norm.num_batches_tracked.add_(1)
-    return _normalise(x, mean.expand(len(x), -1), variance.expand(len(x), -1), norm, relu)
+    return scale_shift(
+        x, *_coefficients(mean.expand(len(x), -1), variance.expand(len(x), -1), norm), relu=relu
+    )
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
@@ -52,15 +69,11 @@ def _variance(mean: Tensor, mean_square: Tensor) -> Tensor:
     return (mean_square - mean.square()).clamp(min=0)  # rounding can take a constant volume below zero
 
 
-def _normalise(
-    x: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    norm: nn.GroupNorm | nn.BatchNorm3d | nn.SyncBatchNorm,
-    relu: bool,
-) -> Tensor:
+def _coefficients(
+    mean: Tensor, variance: Tensor, norm: nn.GroupNorm | nn.BatchNorm3d | nn.SyncBatchNorm
+) -> tuple[Tensor, Tensor]:
     scale = norm.weight * (variance + norm.eps).rsqrt()
-    return scale_shift(x, scale, norm.bias - mean * scale, relu=relu)
+    return scale, norm.bias - mean * scale
 
 
 class _SumOverRanks(torch.autograd.Function):

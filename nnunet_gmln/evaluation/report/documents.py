@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nnunet_gmln.evaluation.findings import Findings
-from nnunet_gmln.evaluation.folders import csv_cell
 from nnunet_gmln.evaluation.report.tables import all_tables, method, numbered_notes, scope
+from nnunet_gmln.files import csv_cell
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}

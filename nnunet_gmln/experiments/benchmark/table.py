@@ -6,6 +6,7 @@ _ROWS = (  # key, title, unit
     ("parameters", "parameters (M)", 1e6),
     ("multiply_accumulates", "multiply-accumulates a tile, as run (G)", 1e9),
     ("step_seconds", "step (ms)", 1e-3),
+    ("batch_seconds", "batch from the loader alone (ms)", 1e-3),
     ("epoch_seconds", "epoch, with the pause after it (s)", 1),
     ("cold_start_seconds", "start to the end of epoch 0 (s)", 1),
     ("peak_memory_bytes", "peak training memory (GiB)", 2**30),

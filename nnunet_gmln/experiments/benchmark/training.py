@@ -18,6 +18,7 @@ from nnunet_gmln.files import write_json
 from nnunet_gmln.hardware import peak_memory, synchronize
 
 _SECONDS_PER_MEASUREMENT = 2
+_LOADER_WARM_UP, _LOADER_BATCHES = 12, 30
 
 
 def measure(job: dict[str, Any]) -> dict[str, float]:
@@ -66,7 +67,25 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
         "cold_start_seconds": epoch_ends[0] - job["launched"],
         "peak_memory_bytes": memory,
         "tile_seconds": tile_seconds,
+        "batch_seconds": _batch_seconds(trainer, device),
     }
+
+
+def _batch_seconds(trainer: Any, device: torch.device) -> float:
+    """The mean time for a training batch when nothing else runs."""
+    loaders = trainer.get_dataloaders()
+    for _ in range(_LOADER_WARM_UP):
+        next(loaders[0])
+    synchronize(device)
+    start = perf_counter()
+    for _ in range(_LOADER_BATCHES):
+        next(loaders[0])
+    synchronize(device)
+    seconds = (perf_counter() - start) / _LOADER_BATCHES
+    for loader in loaders:
+        if hasattr(loader, "_finish"):  # stock's worker processes
+            loader._finish()
+    return seconds
 
 
 def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
