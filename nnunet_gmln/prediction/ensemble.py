@@ -5,20 +5,19 @@ from contextlib import nullcontext
 from itertools import combinations
 from math import prod
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nnunet_gmln import acceleration
-from nnunet_gmln.architectures.base import SegmentationNetwork
 from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.model import Model
 from nnunet_gmln.prediction.presets import Preset
-from nnunet_gmln.prediction.tiles import Tiling
+from nnunet_gmln.prediction.tiles import Box, Tiling
 
 Progress = Callable[[int, int], None]  # network passes done, and their total, for one case
 
+_CERTAIN_LOGIT = 20.0
 _CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
 _GPU_BYTES_PER_VOXEL = 1024  # a first guess; running out of memory halves the batch
 
@@ -27,15 +26,11 @@ class Ensemble:
     def __init__(self, model: Model, preset: Preset, device: torch.device) -> None:
         self._networks = [model.network(fold).to(device) for fold in model.folds]
         self._preset, self._device = preset, device
-        self._patch = model.configuration.patch_size
-        self._outputs = model.plans.get_label_manager(model.description.dataset_json).num_segmentation_heads
-        first = self._networks[0]
-        if isinstance(first, SegmentationNetwork):
-            self._multiples = [first.size_multiple] * 3
-        elif strides := model.configuration.network_arch_init_kwargs.get("strides"):
-            self._multiples = np.prod(strides, axis=0).tolist()
-        else:
-            self._multiples = self._patch
+        self._patch = tuple(model.configuration.patch_size)
+        labels = model.plans.get_label_manager(model.description.dataset_json)
+        self._outputs = labels.num_segmentation_heads
+        self._background = torch.full((self._outputs, 1, 1, 1), -_CERTAIN_LOGIT)
+        self._background[0] *= 1 if labels.has_regions else -1
         axes = [axis + 1 for axis in model.description.mirror_axes if preset.mirroring]
         self._mirrors = [flipped for count in range(len(axes) + 1) for flipped in combinations(axes, count)]
         self._largest_batch = len(self._mirrors)
@@ -43,21 +38,22 @@ class Ensemble:
             # Each fold's recording keeps memory of its own.
             sharing = len(self._networks) if acceleration.is_enabled("graphs") else 1
             self._batch_voxels = torch.cuda.mem_get_info(device)[0] // (_GPU_BYTES_PER_VOXEL * sharing)
-            torch.backends.cudnn.benchmark = preset.tile_growth == 1  # the search repeats for each new shape
+            torch.backends.cudnn.benchmark = True
         else:
             self._batch_voxels = _CPU_BATCH_VOXELS
             reuse_freed_memory()
 
     @torch.inference_mode()
-    def logits(self, image: Tensor, progress: Progress | None = None) -> Tensor:
-        """[channels, ...] -> [outputs, ...], both on the host."""
-        tiling = Tiling.of(image.shape[1:], self._patch, self._multiples, self._preset)
+    def logits(self, image: Tensor, inside: Tensor, progress: Progress | None = None) -> Tensor:
+        """[channels, ...] -> [outputs, ...], both on the host. `inside` is nnU-Net's mask of non-zero voxels."""
+        tiling = Tiling(tuple(image.shape[1:]), self._patch)
+        boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
         try:
-            logits = self._accumulate(image, tiling, self._device, progress)
+            logits = self._accumulate(image, tiling, boxes, self._device, progress)
         except torch.OutOfMemoryError:
             logits = None
         if logits is None:  # outside the handler, which keeps the failed attempt's tensors alive
-            logits = self._accumulate(image, tiling, torch.device("cpu"), progress)
+            logits = self._accumulate(image, tiling, boxes, torch.device("cpu"), progress)
         if not logits.isfinite().all():
             raise InputError(
                 "the network's output is not finite; the model's weights or this scan are damaged"
@@ -65,9 +61,9 @@ class Ensemble:
         return logits.cpu()
 
     def _accumulate(
-        self, image: Tensor, tiling: Tiling, place: torch.device, progress: Progress | None
+        self, image: Tensor, tiling: Tiling, boxes: list[Box], place: torch.device, progress: Progress | None
     ) -> Tensor:
-        image, weights, boxes = tiling.pad(image.to(place)), tiling.weights(place), tiling.boxes
+        image, weights = tiling.pad(image.to(place)), tiling.weights(place)
         total, total_weight = (
             image.new_zeros(self._outputs, *image.shape[1:]),
             image.new_zeros(image.shape[1:]),
@@ -86,7 +82,9 @@ class Ensemble:
             summed = sum(self._sum_over_mirrors(network, tile, count) for network in self._networks)
             total[:, *box].addcmul_(torch.as_tensor(summed).to(place), weights)
             total_weight[box] += weights
-        return tiling.crop(total.div_(total_weight * passes))
+        return tiling.crop(
+            total.div_(total_weight * passes).where(total_weight > 0, self._background.to(place))
+        )
 
     def _sum_over_mirrors(self, network: nn.Module, tile: Tensor, count: Callable[[int], None]) -> Tensor:
         total, remaining = tile.new_zeros(self._outputs, *tile.shape[1:]), self._mirrors

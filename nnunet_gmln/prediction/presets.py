@@ -8,13 +8,12 @@ from nnunet_gmln.errors import InputError
 @dataclass(frozen=True)
 class Preset:
     mirroring: bool
-    tile_growth: float = 1.0  # a side up to this many times the patch's is covered by one, longer tile
-    tile_step: float = 0.5
+    fewest_tiles: bool  # only as many of nnU-Net's tiles as it takes to cover the scan's non-zero voxels
 
 
 PRESETS = {
-    "exact": Preset(mirroring=True),
-    "fast": Preset(mirroring=False, tile_growth=1.5),
+    "exact": Preset(mirroring=True, fewest_tiles=False),
+    "fast": Preset(mirroring=False, fewest_tiles=True),
 }
 
 

@@ -33,6 +33,7 @@ class Prepared:
 
     scan: Scan
     image: Tensor
+    inside: Tensor  # where the scan is not zero
     properties: dict[str, Any]
 
 
@@ -120,14 +121,19 @@ class Segmenter:
                 case.name, [f"{case.folder}: {problem}; is its voxel size, {scan.grid.spacing}, right?"]
             )
         array, properties = scan.to_nnunet(self._orientation)
-        image, _, properties = configuration.preprocessor_class(verbose=False).run_case_npy(
+        image, labels, properties = configuration.preprocessor_class(verbose=False).run_case_npy(
             array, None, properties, self.model.plans, configuration, self.model.description.dataset_json
         )
-        return Prepared(scan, torch.from_numpy(np.ascontiguousarray(image, np.float32)), properties)
+        return Prepared(
+            scan,
+            torch.from_numpy(np.ascontiguousarray(image, np.float32)),
+            torch.from_numpy(labels[0] >= 0),
+            properties,
+        )
 
     def logits(self, prepared: Prepared, progress: Progress | None = None) -> Tensor:
         try:
-            return self._ensemble.logits(prepared.image, progress)
+            return self._ensemble.logits(prepared.image, prepared.inside, progress)
         except InputError as error:
             raise CaseError(prepared.scan.name, [str(error)]) from None
         except torch.OutOfMemoryError:

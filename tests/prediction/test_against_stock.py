@@ -1,6 +1,7 @@
 """The preset "exact" against nnU-Net's own predictor."""
 
 import shutil
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from typer.testing import CliRunner
 
 from nnunet_gmln.cli.main import app
 from nnunet_gmln.prediction import Segmenter
-from nnunet_gmln.prediction.presets import PRESETS
 from nnunet_gmln.prediction.tiles import Tiling
 from tests.brats.support import CASE, voxels_of
 from tests.lab import CPU
@@ -76,7 +76,7 @@ def test_a_stock_trainers_model(lab, images):
         image = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
         expected = predictor.predict_logits_from_preprocessed_data(image).float()
         # In a tile's corners stock's half-precision weights underflow, and round its logits coarsely.
-        assert (segmenter._ensemble.logits(image) - expected).abs().quantile(
+        assert (segmenter._ensemble.logits(image, image[0] != 0) - expected).abs().quantile(
             0.95
         ) < 2e-3 * expected.abs().max()
     assert Segmenter(model, preset="fast").segment(images).mask.shape == (20, 28, 24)
@@ -84,25 +84,40 @@ def test_a_stock_trainers_model(lab, images):
 
 def test_a_batch_that_does_not_fit_is_halved(lab):
     ensemble, image = Segmenter(lab.model(), folds=[0])._ensemble, torch.randn(4, 16, 16, 16)
-    expected = ensemble.logits(image)
+    expected = ensemble.logits(image, image[0] != 0)
 
     def refuse_large_batches(_, inputs):
         if len(inputs[0]) > 2:
             raise torch.OutOfMemoryError
 
     ensemble._networks[0].register_forward_pre_hook(refuse_large_batches)
-    assert (ensemble.logits(image) - expected).norm() < 1e-2 * expected.norm()
+    assert (ensemble.logits(image, image[0] != 0) - expected).norm() < 1e-2 * expected.norm()
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_tiles_cover_every_voxel(preset):
-    random = np.random.default_rng(0)
-    for _ in range(30):
-        shape = random.integers(1, 60, 3).tolist()
-        tiling, volume = Tiling.of(shape, (16, 24, 8), (8, 8, 4), PRESETS[preset]), torch.rand(1, *shape) + 1
-        padded = tiling.pad(volume)
-        covered = torch.zeros_like(padded)
-        for box in tiling.boxes:
-            assert padded[:, *box].shape[1:] == tiling.tile
-            covered[:, *box] = padded[:, *box]
-        assert torch.equal(tiling.crop(covered), volume)
+@pytest.mark.parametrize("seed", range(10))
+def test_the_fewest_tiles_cover_the_mask_and_no_fewer_do(seed):
+    random = np.random.default_rng(seed)
+    shape = tuple(random.integers(5, 16, 3).tolist())
+    tiling, needed = Tiling(shape, (10, 12, 8)), torch.from_numpy(random.random(shape) < 0.01)
+    needed[0, 0, 0] = True
+
+    def covers(boxes):
+        covered = torch.zeros_like(tiling.pad(needed))
+        for box in boxes:
+            covered[box] = True
+        return tiling.crop(covered[None])[0][needed].all()
+
+    fewest = tiling.fewest_boxes(needed)
+    assert covers(fewest)
+    assert not any(map(covers, combinations(tiling.all_boxes(), len(fewest) - 1)))
+
+
+def test_what_no_tile_covers_is_background(lab):
+    image, inside = torch.randn(4, 24, 24, 24), torch.zeros(24, 24, 24, dtype=torch.bool)
+    inside[:16, :16, :16] = True
+    ensemble = Segmenter(lab.model(), preset="fast")._ensemble
+    logits = ensemble.logits(image, inside)
+    assert (logits[:, ~inside].sigmoid() < 1e-6).all()
+    torch.testing.assert_close(
+        logits[:, :16, :16, :16], ensemble.logits(image[:, :16, :16, :16], inside[:16, :16, :16])
+    )

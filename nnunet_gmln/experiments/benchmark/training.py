@@ -11,6 +11,7 @@ from time import perf_counter, time
 from typing import Any
 
 import torch
+from batchgenerators.dataloading.nondet_multi_threaded_augmenter import NonDetMultiThreadedAugmenter
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_gmln.architectures.cost import count_cost
@@ -83,7 +84,7 @@ def _batch_seconds(trainer: Any, device: torch.device) -> float:
     synchronize(device)
     seconds = (perf_counter() - start) / _LOADER_BATCHES
     for loader in loaders:
-        if hasattr(loader, "_finish"):  # stock's worker processes
+        if isinstance(loader, NonDetMultiThreadedAugmenter):
             loader._finish()
     return seconds
 
