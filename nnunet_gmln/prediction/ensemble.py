@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from itertools import combinations
 from math import prod
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from nnunet_gmln import acceleration
-from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
+from nnunet_gmln.architectures.ops.host_memory import return_freed_memory, reuse_freed_memory
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.model import Model
 from nnunet_gmln.prediction.presets import Preset
@@ -18,6 +19,7 @@ from nnunet_gmln.prediction.tiles import Box, Tiling
 Progress = Callable[[int, int], None]  # network passes done, and their total, for one case
 
 _CERTAIN_LOGIT = 20.0
+_RESIDENT_BYTES_TO_KEEP = 3 * 2**30
 _CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
 _GPU_BYTES_PER_VOXEL = 1024  # a first guess; running out of memory halves the batch
 
@@ -46,6 +48,8 @@ class Ensemble:
     @torch.inference_mode()
     def logits(self, image: Tensor, inside: Tensor, progress: Progress | None = None) -> Tensor:
         """[channels, ...] -> [outputs, ...], both on the host. `inside` is nnU-Net's mask of non-zero voxels."""
+        if self._device.type == "cpu" and psutil.Process().memory_info().rss > _RESIDENT_BYTES_TO_KEEP:
+            return_freed_memory()  # cases of changing size leave holes in the heap
         tiling = Tiling(tuple(image.shape[1:]), self._patch)
         boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
         try:
