@@ -13,7 +13,7 @@ from nnunet_gmln.hardware import choose_device
 _DATASET_ID = 501
 _SHAPE = (32, 36, 32)
 _TRAINING_CASES = 25  # two folds then validate ten patients, the fewest that get a verdict
-_BUDGET = ("--folds", "0-1", "--epochs", 4, "--set", "steps_per_epoch=12", "--set", "validation_steps=2")
+_BUDGET = ("--folds", "0-1", "--epochs", 7, "--set", "steps_per_epoch=12", "--set", "validation_steps=2")
 _MARKER = ".nnunet-gmln-demo"
 
 
