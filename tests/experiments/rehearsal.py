@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -43,7 +44,10 @@ class Rehearsal:
 
     def start(self, *options):
         command = [sys.executable, "-m", "nnunet_gmln", "crossval", DATASET, "--device", "cpu", *options]
+        # A test run in the background ignores SIGINT, and would pass that on. A handler is not inherited.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        signal.signal(signal.SIGINT, previous)
         self.started.append(process)
         return process
 
