@@ -10,6 +10,8 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+from nnunet_gmln.errors import InputError
+
 STAGING_PREFIX = ".partial-"
 
 
@@ -35,6 +37,13 @@ def atomic(destination: Path) -> Iterator[Path]:
 def write_text(destination: Path, text: str) -> None:
     with atomic(destination) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
 
 
 def write_json(destination: Path, content: Any) -> None:

@@ -1,6 +1,5 @@
 """Stock plans in, our plans out. The preprocessed data is shared."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -11,7 +10,7 @@ from nnunetv2.experiment_planning.experiment_planners.network_topology import ge
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import write_json
+from nnunet_gmln.files import read_json, write_json
 from nnunet_gmln.plans_templates.catalogue import template_named
 from nnunet_gmln.plans_templates.networks import architecture_entry, setting_names
 from nnunet_gmln.plans_templates.recipe import PLANS_FORMAT, PLANS_KEY, Recipe, checked_settings
@@ -65,10 +64,7 @@ def read_plans(preprocessed: Path, name: str) -> dict[str, Any]:
     path = preprocessed / f"{name}.json"
     if not path.is_file():
         raise InputError(f"{path} does not exist. Run nnUNetv2_plan_and_preprocess for this dataset first.")
-    try:
-        plans = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    plans = read_json(path)
     if not isinstance(plans, dict) or "configurations" not in plans:
         raise InputError(f"{path} is not a plans file.")
     return plans

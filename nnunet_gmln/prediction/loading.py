@@ -1,13 +1,12 @@
 """Opens a model: an nnU-Net results folder, one of its folds, or a bundle."""
 
-import json
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from nnunet_gmln.brats.postprocessing import POSTPROCESSING_FILE
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.files import read_json
 from nnunet_gmln.prediction.bundle import read_bundle
 from nnunet_gmln.prediction.checkpoints import read_checkpoint
 from nnunet_gmln.prediction.model import Description, Model, chosen_folds
@@ -48,15 +47,15 @@ def _read_results(folder: Path, wanted: Sequence[str | int] | None) -> Model:
         trainer=first["trainer_name"],
         configuration=first["init_args"]["configuration"],
         mirror_axes=first.get("inference_allowed_mirroring_axes") or (),
-        plans=_read_json(folder / "plans.json"),
-        dataset_json=_read_json(folder / "dataset.json"),
-        postprocessing=_read_json(folder / POSTPROCESSING_FILE)
+        plans=read_json(folder / "plans.json"),
+        dataset_json=read_json(folder / "dataset.json"),
+        postprocessing=read_json(folder / POSTPROCESSING_FILE)
         if (folder / POSTPROCESSING_FILE).is_file()
         else None,
         provenance={
             "epochs": {name: checkpoint.get("current_epoch") for name, checkpoint in checkpoints.items()},
             "recipes": {
-                name: _read_json(recipe)
+                name: read_json(recipe)
                 for name in checkpoints
                 if (recipe := started[name] / "recipe.json").is_file()
             },
@@ -65,10 +64,3 @@ def _read_results(folder: Path, wanted: Sequence[str | int] | None) -> Model:
     return Model(
         description, {name: checkpoint["network_weights"] for name, checkpoint in checkpoints.items()}
     )
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None

@@ -14,7 +14,7 @@ from nnunet_gmln.evaluation.findings import Cost, Curve
 from nnunet_gmln.experiments.comparison.cache import Cache
 from nnunet_gmln.experiments.crossval.fold_state import FINAL_CHECKPOINT, training_logs
 from nnunet_gmln.experiments.crossval.measuring import COST_FILE, TIMING_FILE
-from nnunet_gmln.experiments.crossval.preparation import read_json
+from nnunet_gmln.files import read_json
 from nnunet_gmln.trainers.fold_folder import RECIPE_FILE
 
 # Stock's U-Net stores each weight under up to four names.

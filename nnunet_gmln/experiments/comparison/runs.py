@@ -11,7 +11,8 @@ from typing import Any
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.experiments.crossval.contenders import STOCK_EPOCHS, contenders
 from nnunet_gmln.experiments.crossval.fold_state import validated_files
-from nnunet_gmln.experiments.crossval.preparation import configuration_of, read_json
+from nnunet_gmln.experiments.crossval.preparation import configuration_of
+from nnunet_gmln.files import read_json
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY
 
 _EPOCHS = re.compile(r"_(\d+)epochs?$")

@@ -1,6 +1,5 @@
 """Plans, preprocesses and splits a dataset with nnU-Net's own commands, as far as that is still to do."""
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -16,17 +15,10 @@ from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.splits import FOLDS, Splits, split_by_patient, split_like_nnunet
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.experiments.crossval.processes import Worker, last_line, usable_cores
-from nnunet_gmln.files import write_json
+from nnunet_gmln.files import read_json, write_json
 
 SPLITS_FILE = "splits_final.json"
 _STOCK_PREPROCESSORS = 4  # for 3d_fullres, where memory is the limit
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from nnunet_gmln.experiments.crossval.contenders import (
 )
 from nnunet_gmln.experiments.crossval.fold_state import validated_files
 from nnunet_gmln.experiments.crossval.jobs import Job
-from nnunet_gmln.experiments.crossval.preparation import Preparation, configuration_of, read_json
+from nnunet_gmln.experiments.crossval.preparation import Preparation, configuration_of
+from nnunet_gmln.files import read_json
 from nnunet_gmln.plans_templates.recipe import checked_settings, training_settings
 from nnunet_gmln.trainers.fold_folder import check_plans_unchanged
 
