@@ -9,11 +9,8 @@ import torch.nn.functional as F
 from dynamic_network_architectures.architectures.abstract_arch import AbstractDynamicNetworkArchitectures
 from torch import Tensor, nn
 
-from nnunet_gmln import acceleration
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.cost import count_cost
-from nnunet_gmln.architectures.ops.graphs import InferenceGraphs
-from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
 from nnunet_gmln.architectures.ops.weight_cache import WeightCache
 from nnunet_gmln.errors import InputError
 
@@ -59,7 +56,6 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
         self.key_to_encoder = "encoder.stages"
         self.key_to_stem = "encoder.stem"
         self._weight_cache = WeightCache()
-        self._graphs = InferenceGraphs()
 
     def forward(self, x: Tensor) -> Tensor | list[Tensor]:
         if x.ndim != 5 or x.shape[1] != self.input_channels:
@@ -86,17 +82,12 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
         return logits
 
     def _eager_logits(self, x: Tensor) -> list[Tensor]:
-        if x.is_cpu:
-            reuse_freed_memory()
-        if self.training or not torch.is_inference_mode_enabled() or x.is_meta or torch.jit.is_tracing():
+        if self.training or not torch.is_inference_mode_enabled() or torch.jit.is_tracing():
             return self._logits(x)
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph must merge the kernels itself, to follow weights that are loaded later.
+        is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        with nullcontext() if is_recorded or x.is_meta else self._weight_cache.following(self):
             logits = self._logits(x)
-        elif x.is_cuda and acceleration.is_enabled("graphs"):
-            logits = self._graphs.run(self, self._logits, x, variant=self.decoder.deep_supervision)
-        else:
-            with self._weight_cache.following(self.parameters()):
-                logits = self._logits(x)
         # nnU-Net's predictor stops at an infinite logit, but takes NaN for background.
         return [head.nan_to_num(nan=inf, posinf=inf, neginf=inf) for head in logits]
 

@@ -54,7 +54,7 @@ class GroupNorm(nn.GroupNorm):
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.group_norm(x, self, relu=self.relu)
+        return ops.group_norm(x, self.weight, self.bias, self.num_groups, self.eps, relu=self.relu)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.gmln.modality_encoder import (
     MODALITY_CHANNELS,
-    ModalityEncoder,
-    ModalityProjection,
+    ModalityEncoders,
+    ModalityProjections,
 )
 
 
@@ -24,7 +24,7 @@ class GraphInteraction(nn.Module):
 
     def forward(self, averages: Tensor) -> Tensor:
         pairs = torch.cat(torch.broadcast_tensors(averages[:, :, None], averages[:, None]), -1)  # eq. 5
-        scores = [relation(pairs[:, target]) for target, relation in enumerate(self.relations)]  # eq. 7
+        scores = [phi(pair) for phi, pair in zip(self.relations, pairs.unbind(1), strict=True)]  # eq. 7
         return torch.stack(scores, 1).softmax(2)  # eq. 8
 
 
@@ -37,20 +37,15 @@ class ModalityStem(nn.Module):
 
     def __init__(self, modalities: int, *, modality_encoders: bool, graph_interaction: bool) -> None:
         super().__init__()
-        encoder = ModalityEncoder if modality_encoders else ModalityProjection
-        self.encoders = nn.ModuleList(encoder() for _ in range(modalities))
+        self.encoders = (ModalityEncoders if modality_encoders else ModalityProjections)(modalities)
         self.graph = GraphInteraction(modalities) if graph_interaction else None
         self.fusion = nn.Linear(modalities * MODALITY_CHANNELS, MODALITY_CHANNELS)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = [encoder(x[..., index, None].contiguous()) for index, encoder in enumerate(self.encoders)]
-        fusion = self.fusion.weight.unflatten(1, (len(features), -1)).expand(
-            len(x), -1, -1, -1
-        )  # [B, out, M, 16]
+        z = self.encoders(x)
+        fusion = self.fusion.weight.unflatten(1, (x.shape[-1], -1)).expand(len(x), -1, -1, -1)  # [B, out, M, 16]
         if self.graph is not None:
-            edges = self.graph(torch.stack([z.average() for z in features], 1))
+            edges = self.graph(z.average())
             fusion = fusion + (fusion[:, :, :, None] * edges[:, None]).sum(2)  # eq. 10-11
-        by_modality = list(zip(fusion.unbind(2), features, strict=True))
-        matrix = torch.cat([rows @ z.matrix for rows, z in by_modality], -1)
-        bias = self.fusion.bias + sum(rows @ z.bias for rows, z in by_modality)
-        return ops.mix_per_sample((volume() for z in features for volume in z.volumes), matrix, bias)
+        matrix = (fusion[..., None] * z.matrix).sum(-2)
+        return ops.mix_lanes(z.volumes, matrix, self.fusion.bias + (fusion * z.bias).sum((2, 3)))

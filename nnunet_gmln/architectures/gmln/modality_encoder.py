@@ -1,65 +1,107 @@
 """M2AE, the modality-aware adaptive encoder (eq. 1-2)."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
-from nnunet_gmln.architectures.layers import NarrowConv, Pointwise
 
 MODALITY_CHANNELS = 16
 
+_BRANCHES = 4
+
 
 class ModalityFeatures(NamedTuple):
-    """Z = matrix @ concat(volumes) + bias, left unevaluated because all that follows it is linear too."""
+    """Z_m = matrix[m] @ concat(lane m of each volume) + bias[m], left unevaluated: all that follows is linear."""
 
-    volumes: list[Callable[[], Tensor]]
+    volumes: list[ops.Lanes]
+    averages: list[Tensor]  # of the first volumes, where they are known already
     matrix: Tensor
     bias: Tensor
 
     def average(self) -> Tensor:
-        """Eq. 4: [B, 16]."""
-        return (
-            torch.cat([ops.global_average(volume()) for volume in self.volumes], 1) @ self.matrix.T
-            + self.bias
-        )
+        """Eq. 4: [B, M, 16]."""
+        others = [volume.average() for volume in self.volumes[len(self.averages) :]]
+        averages = torch.cat([*self.averages, *others], -1)
+        return (averages[:, :, None] * self.matrix).sum(-1) + self.bias
 
 
 class ModalityEncoder(nn.Module):
-    """[B, D, H, W, 1] -> Y, the four branches of eq. 1, and Z = Conv(ReLU(GN(Y))) + Y of eq. 2."""
+    """The weights of one modality's M2AE."""
 
     def __init__(self) -> None:
         super().__init__()
-        width = MODALITY_CHANNELS // 4
-        self.point = _basic_conv(Pointwise(1, width))
-        self.near = nn.Sequential(_basic_conv(Pointwise(1, width)), _basic_conv(NarrowConv(width, width, 3)))
-        self.far = nn.Sequential(_basic_conv(Pointwise(1, width)), _basic_conv(NarrowConv(width, width, 5)))
-        self.pooled = _basic_conv(Pointwise(1, width))
-        self.norm = nn.GroupNorm(4, MODALITY_CHANNELS)
-        self.residual = Pointwise(MODALITY_CHANNELS, MODALITY_CHANNELS)
+        width = MODALITY_CHANNELS // _BRANCHES
+        self.point = _basic_conv(nn.Linear(1, width))
+        self.near = nn.Sequential(_basic_conv(nn.Linear(1, width)), _basic_conv(nn.Conv3d(width, width, 3)))
+        self.far = nn.Sequential(_basic_conv(nn.Linear(1, width)), _basic_conv(nn.Conv3d(width, width, 5)))
+        self.pooled = _basic_conv(nn.Linear(1, width))
+        self.norm = nn.GroupNorm(_BRANCHES, MODALITY_CHANNELS)
+        self.residual = nn.Linear(MODALITY_CHANNELS, MODALITY_CHANNELS)
+
+
+class _EachModality(nn.ModuleList):
+    @ops.once_per_weights
+    def joined(self, layer: str) -> tuple[Tensor, Tensor]:
+        """One layer's weights and biases, modality after modality."""
+        layers: list[Any] = [modality.get_submodule(layer) for modality in self]
+        return torch.cat([one.weight for one in layers]), torch.cat([one.bias for one in layers])
+
+
+class ModalityEncoders(_EachModality):
+    """[B, D, H, W, M] -> each modality's Z. With BasicConv_k a k^3 convolution and a ReLU:
+
+        Y = [BasicConv_1(X), BasicConv_3(BasicConv_1(X)), BasicConv_5(BasicConv_1(X)), BasicConv_1(AvgPool(X))]  (1)
+        Z = Conv(ReLU(GroupNorm(Y))) + Y                                                                       (2)
+
+    The modalities run side by side, as lanes. Each of the norm's four groups is one branch, so the branches
+    are never concatenated. The pooling and the convolution after it are one 3^3 kernel with equal taps.
+    """
+
+    def __init__(self, modalities: int) -> None:
+        super().__init__(ModalityEncoder() for _ in range(modalities))
 
     def forward(self, x: Tensor) -> ModalityFeatures:
-        y = torch.cat([self.point(x), self.near(x), self.far(x), self.pooled(ops.local_average(x))], -1)
-        volumes = [lambda: y, ops.group_norm_on_demand(y, self.norm, relu=True)]
-        return ModalityFeatures(volumes, self._identity_beside_residual(), self.residual.bias)
+        lanes = ops.Lanes.of_channels(x)
+        y = [
+            lanes.conv_relu(*self._kernel("point.0", 1)),
+            lanes.conv_relu(*self._kernel("near.0.0", 1), is_last=False).conv_relu(*self.joined("near.1.0")),
+            lanes.conv_relu(*self._kernel("far.0.0", 1), is_last=False).conv_relu(*self.joined("far.1.0")),
+            lanes.conv_relu(*self._kernel("pooled.0", 3)),
+        ]
+        norm: Any = self[0].norm
+        by_branch = zip(y, *self._norms_by_branch(), strict=True)
+        normalised, averages = zip(*(branch.norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True)
+        return ModalityFeatures([*y, *normalised], list(averages), *self._identity_beside_residual())
 
     @ops.once_per_weights
-    def _identity_beside_residual(self) -> Tensor:
-        weight = self.residual.weight
-        return torch.cat([torch.eye(MODALITY_CHANNELS, device=weight.device, dtype=weight.dtype), weight], 1)
+    def _kernel(self, layer: str, pooling: int) -> tuple[Tensor, Tensor]:
+        weight, bias = self.joined(layer)
+        weight = weight / pooling**3 if pooling > 1 else weight
+        return weight[..., None, None, None].expand(-1, -1, pooling, pooling, pooling), bias
+
+    @ops.once_per_weights
+    def _norms_by_branch(self) -> list[tuple[Tensor, ...]]:
+        return [p.view(len(self), _BRANCHES, -1).transpose(0, 1).flatten(1).unbind() for p in self.joined("norm")]
+
+    @ops.once_per_weights
+    def _identity_beside_residual(self) -> tuple[Tensor, Tensor]:
+        weight, bias = (p.unflatten(0, (len(self), -1)) for p in self.joined("residual"))
+        identity = torch.eye(MODALITY_CHANNELS, device=weight.device, dtype=weight.dtype)
+        return torch.cat([identity.expand_as(weight), weight], -1), bias
 
 
-class ModalityProjection(nn.Linear):
-    """The 1x1x1 convolution that stands in for M2AE in the ablations."""
+class ModalityProjections(_EachModality):
+    """The 1x1x1 convolutions that stand in for M2AE in the ablations."""
 
-    def __init__(self) -> None:
-        super().__init__(1, MODALITY_CHANNELS)
+    def __init__(self, modalities: int) -> None:
+        super().__init__(nn.Linear(1, MODALITY_CHANNELS) for _ in range(modalities))
 
-    def forward(self, x: Tensor) -> ModalityFeatures:  # type: ignore[override]
-        return ModalityFeatures([lambda: x], self.weight, self.bias)
+    def forward(self, x: Tensor) -> ModalityFeatures:
+        weight, bias = (p.unflatten(0, (len(self), -1)) for p in self.joined(""))
+        return ModalityFeatures([ops.Lanes.of_channels(x)], [], weight, bias)
 
 
 def _basic_conv(conv: nn.Module) -> nn.Sequential:
-    return nn.Sequential(conv, nn.ReLU(inplace=True))
+    return nn.Sequential(conv, nn.ReLU())

@@ -26,11 +26,18 @@ class RefinedUpsampling(nn.Module):
         assert self.smooth.bias is not None
         smooth_kernel, detail_matrix, bias = self._output_kernels(head)
         # Eq. 12 and 13, each with its half of eq. 14. Reusing the names frees each wide volume early.
-        smooth = ops.unpack(F.leaky_relu_(ops.double_then_conv(x, self.smooth.weight, self.smooth.bias)))
+        smooth = ops.double_then_conv(x, self.smooth.weight, self.smooth.bias, activation="leaky_relu")
         smooth = ops.narrow_conv(smooth, smooth_kernel, bias)
-        detail = ops.batch_norm(ops.transposed_conv(x, *self._detail_kernel()), self.norm, relu=True)
-        detail = ops.unpack(ops.pointwise(detail, detail_matrix))
-        return smooth + detail
+        return ops.add_(smooth, ops.unpack(ops.pointwise(self._detail(x), detail_matrix)))
+
+    def _detail(self, x: Tensor) -> Tensor:
+        if self.norm.training:
+            return ops.batch_norm(ops.transposed_conv(x, *self._detail_kernel()), self.norm, relu=True)
+        return ops.transposed_conv(x, *self._normalised_detail_kernel(), activation="relu")
+
+    @ops.once_per_weights
+    def _normalised_detail_kernel(self) -> tuple[Tensor, Tensor]:
+        return ops.fold_batch_norm(*self._detail_kernel(), self.norm)
 
     @ops.once_per_weights
     def _detail_kernel(self) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
-from nnunet_gmln.architectures.hmnet.channel_weighting import shuffle_together
+from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.hmnet.units import dense_unit, depthwise_unit, pointwise_unit
 
 
@@ -36,7 +36,7 @@ class ShuffleBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         kept, active = x.chunk(2, -1)
-        return shuffle_together(kept, self.layers(active))
+        return ops.interleave(kept, self.layers(active))
 
 
 class EachBranch(nn.Module):

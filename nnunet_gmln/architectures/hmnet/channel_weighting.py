@@ -13,11 +13,6 @@ from nnunet_gmln.architectures.hmnet.units import depthwise_unit
 _SPATIAL_REDUCTION = 4
 
 
-def shuffle_together(kept: Tensor, changed: Tensor) -> Tensor:
-    """Concatenation followed by a channel shuffle of two groups."""
-    return torch.stack([kept, changed], -1).flatten(-2)
-
-
 class CrossResolutionWeighting(nn.Conv1d):
     """CWU: weights each channel by the global averages of its neighbours, across all branches."""
 
@@ -61,8 +56,8 @@ class ConditionalChannelWeighting(nn.Module):
 
     def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
         halves = [x.chunk(2, -1) for x in branches]
-        weighted = self.cross_resolution([active for _, active in halves])
+        weighted = self.cross_resolution([active.contiguous() for _, active in halves])
         return [
-            shuffle_together(kept, layers(active))
+            ops.interleave(kept, layers(active))  # concatenation and channel shuffle
             for (kept, _), active, layers in zip(halves, weighted, self.branches, strict=True)
         ]

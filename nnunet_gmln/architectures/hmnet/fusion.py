@@ -1,6 +1,7 @@
 """The exchange between resolutions: LMRF (section 2.3, table 3) and the fusions it is compared with."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Literal
 
 import torch
@@ -60,6 +61,6 @@ class MultiResolutionFusion(nn.Module):
     def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
         fused = []
         for paths in self.paths:
-            first, *others = (path(x) for path, x in zip(paths.children(), branches, strict=True))
-            fused.append(sum(others, first).relu_())
+            terms = (path(x) for path, x in zip(paths.children(), branches, strict=True))
+            fused.append(reduce(ops.add_, terms, next(terms) + next(terms)).relu_())
         return fused

@@ -88,11 +88,11 @@ class HMNetDecoder(Decoder):
         kernels = self._kernels_by_branch()
         merged = ops.conv(branches[0], kernels[0])
         for level in range(1, len(branches)):
-            merged = merged + ops.upsample_then_conv(branches[level], kernels[level], 2**level)
+            merged = ops.add_(merged, ops.upsample_then_conv(branches[level], kernels[level], 2**level))
         merged = self.norm(merged)
         full = ops.upsample(merged, self.stem_stride)
         if self.skip:
-            full = full + stem if torch.is_grad_enabled() else full.add_(stem)  # the largest volumes of all
+            full = ops.add_(full, stem)
         return [self.seg_layers[0](full), *self.auxiliary_logits([merged, branches[1]])]
 
     @ops.once_per_weights

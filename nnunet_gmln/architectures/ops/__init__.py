@@ -4,18 +4,14 @@ Activations set the precision; weights are merged in their own and cast where th
 """
 
 from nnunet_gmln.architectures.ops.attention import attention
-from nnunet_gmln.architectures.ops.channelwise import gate, global_average
-from nnunet_gmln.architectures.ops.convolution import conv, depthwise_conv, narrow_conv
-from nnunet_gmln.architectures.ops.forms import forced_form
+from nnunet_gmln.architectures.ops.channelwise import add_, gate, global_average, interleave
+from nnunet_gmln.architectures.ops.convolution import conv, narrow_conv
+from nnunet_gmln.architectures.ops.depthwise import depthwise_conv
+from nnunet_gmln.architectures.ops.forms import Form, forced_form
+from nnunet_gmln.architectures.ops.lanes import Lanes, mix_lanes
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, unpack
-from nnunet_gmln.architectures.ops.mixing import chain, mix_per_sample, pointwise
-from nnunet_gmln.architectures.ops.normalisation import (
-    batch_norm,
-    group_norm,
-    group_norm_on_demand,
-    layer_norm,
-)
-from nnunet_gmln.architectures.ops.pooling import local_average
+from nnunet_gmln.architectures.ops.mixing import chain, pointwise
+from nnunet_gmln.architectures.ops.normalisation import batch_norm, fold_batch_norm, group_norm, layer_norm
 from nnunet_gmln.architectures.ops.resampling import (
     double_then_conv,
     transposed_conv,
@@ -26,6 +22,9 @@ from nnunet_gmln.architectures.ops.resampling import (
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 
 __all__ = [
+    "Form",
+    "Lanes",
+    "add_",
     "attention",
     "batch_norm",
     "chain",
@@ -34,14 +33,14 @@ __all__ = [
     "conv",
     "depthwise_conv",
     "double_then_conv",
+    "fold_batch_norm",
     "forced_form",
     "gate",
     "global_average",
     "group_norm",
-    "group_norm_on_demand",
+    "interleave",
     "layer_norm",
-    "local_average",
-    "mix_per_sample",
+    "mix_lanes",
     "narrow_conv",
     "once_per_weights",
     "pointwise",

@@ -1,86 +1,129 @@
-"""Per-channel statistics and affine maps on [B, ..., C], the two halves of every norm.
+"""Per-channel sums and affine maps on [B, ..., C], the passes that norms and gates are made of.
 
-Their gradients are written out, so that no single-precision copy of a volume is kept for the backward pass.
+Sums and coefficients are in single precision, but no single-precision copy of a volume is ever made.
 """
 
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnunet_gmln.architectures.ops.forms import form_for, precise_dtype
-from nnunet_gmln.architectures.ops.layout import over_voxels, voxel_axes
+from nnunet_gmln.architectures.ops.forms import is_traced, precise_dtype, uses_cpu_kernels, uses_onednn
+from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, over_voxels
+
+LONGEST_SUM = 8192  # ATen's CPU norms add voxels one by one, and beyond this their sums drift
+
+_ROW = 512
+_ROWS_IN_CACHE = 2048
 
 
 def global_average(x: Tensor) -> Tensor:
     """[B, ..., C] -> [B, C]."""
-    return _voxel_sum(x) / prod(x.shape[1:-1])
+    return _Average.apply(x)
 
 
 def gate(x: Tensor, weights: Tensor) -> Tensor:
     """Weights each sample's channels by `weights`, [B, C]."""
-    return x * over_voxels(weights.to(x.dtype), x)
+    if not uses_cpu_kernels(x):
+        return x * over_voxels(weights.to(x.dtype), x)
+    rows = _in_rows(x)
+    return (rows * _along_rows(weights.to(x.dtype), rows)[:, None]).view(x.shape)
 
 
-def moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the mean square over the voxels, each [B, C]."""
-    total, total_square = _Totals.apply(x) if torch.is_grad_enabled() else _sums(x, x)
-    voxels = prod(x.shape[1:-1])
-    return total / voxels, total_square / voxels
+def add_(total: Tensor, x: Tensor) -> Tensor:
+    """total + x, in place unless gradients are wanted: autograd copies a view that was changed in place."""
+    return total + x if torch.is_grad_enabled() else total.add_(x)
 
 
-def scale_shift(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool) -> Tensor:
-    """x * scale + shift for a scale and a shift of [B, C], then perhaps a ReLU."""
-    return (_ScaleShift.apply if torch.is_grad_enabled() else _affine)(x, scale, shift, relu)
+def interleave(first: Tensor, second: Tensor) -> Tensor:
+    """Two of [..., C] -> [..., 2 C], whose channels alternate."""
+    if uses_onednn(first) and first.dtype == torch.float32:  # twice as fast as stacking
+        return channels_last(torch.channel_shuffle(channels_first(torch.cat([first, second], -1)), 2))
+    return torch.stack([first, second], -1).flatten(-2)
 
 
-def _voxel_sum(x: Tensor) -> Tensor:
-    if form_for(x) == "cpu":
-        x = x.sum(1, keepdim=True, dtype=precise_dtype(x))  # adding whole slices fills the vector registers
-    return x.sum(voxel_axes(x), dtype=precise_dtype(x))
+def sums(x: Tensor, other: Tensor) -> Tensor:
+    """[2, B, C]: the sums over the voxels of x and of x * other. Not differentiable."""
+    dtype = precise_dtype(x)
+    if uses_cpu_kernels(x):
+        return _sums_by_batch_norm(_in_rows(x), _in_rows(other), x.shape[-1])
+    if is_traced():
+        products = (x.to(dtype) * other).flatten(1, -2).sum(1)
+    elif other is x:
+        products = torch.linalg.vector_norm(x.flatten(1, -2), dim=1, dtype=dtype).square()
+    else:
+        products = (x * other).flatten(1, -2).sum(1, dtype=dtype)
+    return torch.stack([x.flatten(1, -2).sum(1, dtype=dtype), products])
 
 
-def _uses_kernels(x: Tensor) -> bool:
-    # The compiler fuses these passes with their neighbours, which a kernel of ours would prevent.
-    return form_for(x) == "triton" and not torch.compiler.is_compiling()
-
-
-def _sums(x: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    if _uses_kernels(x):
-        return torch.ops.nnunet_gmln.channel_sums(x, other).unbind()
-    return _voxel_sum(x), _voxel_sum(x.to(precise_dtype(x)) * other)
-
-
-def _affine(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
-    if _uses_kernels(x):
-        return torch.ops.nnunet_gmln.channel_affine(x, scale, shift, relu)
-    y = torch.addcmul(over_voxels(shift, x), x, over_voxels(scale, x)).to(x.dtype)
+def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False) -> Tensor:
+    """x * scale + shift for a scale and a shift of [B, C], and perhaps a ReLU. Not differentiable."""
+    if uses_cpu_kernels(x):
+        return _affine_by_batch_norm(_in_rows(x), scale, shift, relu).view(x.shape)
+    operands = over_voxels(shift, x), x, over_voxels(scale, x)
+    y = torch.addcmul(*operands).to(x.dtype) if is_traced() else torch.addcmul(*operands, out=x.new_empty(x.shape))
     return y.relu_() if relu else y
 
 
-class _Totals(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x)
-        return _sums(x, x)
-
-    @staticmethod
-    def backward(ctx: Any, of_total: Tensor, of_total_square: Tensor) -> Tensor:
-        return _affine(ctx.saved_tensors[0], 2 * of_total_square, of_total, False)
+def add_scaled_(total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+    """total += x * scale for a scale of [B, C]. Not differentiable."""
+    if not uses_cpu_kernels(x):
+        return total.addcmul_(x, over_voxels(scale, x))
+    rows = _in_rows(x)
+    total.view(rows.shape).addcmul_(rows, _along_rows(scale.to(x.dtype), rows)[:, None])
+    return total
 
 
-class _ScaleShift(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
-        y = _affine(x, scale, shift, relu)
-        ctx.save_for_backward(x, scale, y if relu else None)
-        return y
+def _in_rows(x: Tensor) -> Tensor:
+    """[B, rows, voxels * C]. Several voxels a row fill the vector registers."""
+    voxels, channels = prod(x.shape[1:-1]), x.shape[-1]
+    return x.contiguous().view(len(x), -1, channels * gcd(voxels, 1 << ((_ROW - 1) // channels).bit_length()))
+
+
+def _along_rows(per_channel: Tensor, rows: Tensor) -> Tensor:
+    return per_channel.repeat(1, rows.shape[-1] // per_channel.shape[-1])
+
+
+def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
+    """With mean 0 and deviation 1, the gradients of a batch norm's bias and weight are these sums, in one pass."""
+    one = x.new_ones(x.shape[-1], dtype=precise_dtype(x))
+    zero, by_slab = torch.zeros_like(one), []
+    for sample, other_sample in zip(x, other, strict=True):
+        for slab, other_slab in zip(sample.split(LONGEST_SUM), other_sample.split(LONGEST_SUM), strict=True):
+            _, products, totals = torch.ops.aten.native_batch_norm_backward(
+                slab, other_slab, one, None, None, zero, one, True, 0.0, [False, True, True]
+            )
+            by_slab += [totals, products]
+    return torch.stack(by_slab).view(len(x), -1, 2, len(one) // channels, channels).sum((1, 3)).transpose(0, 1)
+
+
+def _affine_by_batch_norm(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
+    """`addcmul` would copy a half-precision volume, or need the coefficients rounded."""
+    y, unused = torch.empty_like(x), scale.new_empty(0)
+    scale, shift = _along_rows(scale, x), _along_rows(shift, x)
+    zero, one = torch.zeros_like(scale[0]), torch.ones_like(scale[0])
+    for sample, weight, bias, result in zip(x, scale, shift, y, strict=True):
+        for slab, out in zip(sample.split(_ROWS_IN_CACHE), result.split(_ROWS_IN_CACHE), strict=True):
+            torch.native_batch_norm(slab, weight, bias, zero, one, False, 0.0, 0.0, out=(out, unused, unused))
+            if relu:
+                out.relu_()
+    return y
+
+
+class _Average(torch.autograd.Function):
+    """Autograd's own gradient would be a volume in memory; this one is a broadcast."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, scale, rectified = ctx.saved_tensors
-        if rectified is not None:
-            gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0)
-        of_shift, of_scale = _sums(gradient, x)
-        return _affine(gradient, scale, torch.zeros_like(scale), False), of_scale, of_shift, None
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = x.shape, x.dtype
+        total = sums(x, x)[0] if uses_cpu_kernels(x) else x.flatten(1, -2).sum(1, dtype=precise_dtype(x))
+        return total / prod(x.shape[1:-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        batch, *sides, channels = ctx.shape
+        of_voxel = (gradient / prod(sides)).to(ctx.dtype).view(batch, *(1,) * len(sides), channels)
+        if uses_cpu_kernels(gradient):  # a whole line of voxels fills the vector registers
+            of_voxel = of_voxel.repeat(*(1,) * len(sides), sides[-1], 1)
+        return of_voxel.expand(ctx.shape)

@@ -1,57 +1,55 @@
 """Which of an op's equivalent forms runs, and in which precision."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Literal
 
 import torch
 from torch import Tensor
-
-from nnunet_gmln import acceleration
 
 Form = Literal["cpu", "gpu", "triton"]
 
 _forced_form: Form | None = None
 
 
-def _load_kernels() -> None:
-    import_module("nnunet_gmln.architectures.ops.kernels")
-
-
-def _cuda_form() -> Form:
-    if not acceleration.is_enabled("triton"):
-        return "gpu"
-    if find_spec("triton") is None:
-        warnings.warn("Triton is not installed, so PyTorch's slower kernels run.", stacklevel=1)
-        return "gpu"
-    _load_kernels()
-    return "triton"
-
-
-_CUDA_FORM = _cuda_form()
-
-
 def form_for(x: Tensor) -> Form:
-    """The "gpu" forms spend arithmetic to get shapes that cuDNN likes; the "cpu" forms save it."""
-    if _forced_form is not None:
-        return _forced_form
-    return _CUDA_FORM if x.is_cuda else "cpu"
+    """The "gpu" forms spend arithmetic to get shapes that cuDNN likes; the "cpu" forms save it.
+
+    "triton" is "gpu" with our own kernels.
+    """
+    return _forced_form or ("gpu" if x.is_cuda else "cpu")
 
 
 @contextmanager
-def forced_form(form: Form) -> Iterator[None]:
-    """Runs one device's forms on another, to check or time them."""
+def forced_form(form: Form | None) -> Iterator[None]:
+    """Runs this form on any device. None changes nothing."""
     global _forced_form
     if form == "triton":
-        _load_kernels()
-    previous, _forced_form = _forced_form, form
+        import_module("nnunet_gmln.architectures.ops.kernels")
+    previous, _forced_form = _forced_form, form or _forced_form
     try:
         yield
     finally:
         _forced_form = previous
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def uses_cpu_kernels(x: Tensor) -> bool:
+    """Whether to call ATen's fastest CPU kernel for a job, which would mean nothing to a compiler or to ONNX."""
+    return x.is_cpu and form_for(x) == "cpu" and not is_traced()
+
+
+def uses_onednn(x: Tensor) -> bool:
+    """Whether to call oneDNN directly. It then fuses what follows a convolution, but gives no gradients."""
+    if not uses_cpu_kernels(x) or torch.is_grad_enabled() or not torch.backends.mkldnn.is_available():
+        return False
+    return x.dtype == torch.float32 or (
+        x.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def precise_dtype(x: Tensor) -> torch.dtype:

@@ -8,6 +8,7 @@ Block = tuple[int, int, int]
 
 VOXEL: Block = (1, 1, 1)
 OCTANT: Block = (2, 2, 2)
+COLUMN: Block = (2, 2, 1)
 
 
 def channels_first(x: Tensor) -> Tensor:
@@ -16,11 +17,6 @@ def channels_first(x: Tensor) -> Tensor:
 
 def channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 4, 1)
-
-
-def voxel_axes(x: Tensor) -> tuple[int, ...]:
-    """All axes between the batch and the channels, phases included."""
-    return tuple(range(1, x.ndim - 1))
 
 
 def over_voxels(per_sample: Tensor, x: Tensor) -> Tensor:

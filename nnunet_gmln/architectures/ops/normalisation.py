@@ -1,58 +1,60 @@
-"""Norms on [B, ..., C], as per-channel moments followed by one scale and shift."""
+"""Norms on [B, ..., C]. Group and batch norms are one function: sums, a few coefficients, an affine map."""
 
-from collections.abc import Callable
 from math import prod
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_gmln.architectures.ops.channelwise import moments, scale_shift
+from nnunet_gmln.architectures.ops.channelwise import LONGEST_SUM, add_scaled_, affine, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias
-from nnunet_gmln.architectures.ops.forms import form_for
+from nnunet_gmln.architectures.ops.forms import form_for, is_traced
+from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
+
+BatchNorm = nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-def group_norm(x: Tensor, norm: nn.GroupNorm, *, relu: bool = False) -> Tensor:
-    """PyTorch's own is not used: channels-last on a CPU, it adds a million voxels one by one, and drifts."""
-    return scale_shift(x, *_group_coefficients(x, norm), relu=relu)
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, *, relu: bool) -> Tensor:
+    """PyTorch's own serves small grids only: on large ones it drifts on a CPU, and leaves most of a GPU idle."""
+    if prod(x.shape[1:-1]) > LONGEST_SUM or _uses_kernels(x) or is_traced():
+        return _normalise(x, weight, bias, groups, eps, relu)[0]
+    dtype = weight.dtype if x.is_cpu else x.dtype  # CUDA's takes no mixed types
+    y = torch.group_norm(channels_first(x), groups, as_bias(weight, dtype), as_bias(bias, dtype), eps)
+    return channels_last(y.relu_() if relu else y).contiguous()
 
 
-def group_norm_on_demand(x: Tensor, norm: nn.GroupNorm, *, relu: bool = False) -> Callable[[], Tensor]:
-    """A function that gives `group_norm`. In inference on a CPU it scales anew each time, and holds no volume."""
-    scale, shift = _group_coefficients(x, norm)
-    if form_for(x) == "cpu" and not torch.is_grad_enabled():
-        return lambda: scale_shift(x, scale, shift, relu=relu)
-    normalised = scale_shift(x, scale, shift, relu=relu)
-    return lambda: normalised
+def group_norm_and_average(
+    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, *, relu: bool
+) -> tuple[Tensor, Tensor]:
+    """Also the `global_average` of x, which the norm knows anyway."""
+    return _normalise(x, weight, bias, groups, eps, relu)[:2]
 
 
-def _group_coefficients(x: Tensor, norm: nn.GroupNorm) -> tuple[Tensor, Tensor]:
-    mean, mean_square = (_group_means(moment, norm.num_groups) for moment in moments(x))
-    return _coefficients(mean, _variance(mean, mean_square), norm)
+def fold_batch_norm(weight: Tensor, bias: Tensor, norm: BatchNorm) -> tuple[Tensor, Tensor]:
+    """The kernel and bias of a convolution followed by a batch norm in evaluation mode."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return weight * scale[:, None, None, None, None], (bias - norm.running_mean) * scale + norm.bias
 
 
-def batch_norm(x: Tensor, norm: nn.BatchNorm3d | nn.SyncBatchNorm, *, relu: bool = False) -> Tensor:
-    """Keeps PyTorch's running statistics; a SyncBatchNorm pools its ranks on any backend."""
+def batch_norm(x: Tensor, norm: BatchNorm, *, relu: bool = False) -> Tensor:
+    """In training mode. Keeps PyTorch's running statistics; a SyncBatchNorm pools its ranks on any backend."""
     assert norm.running_mean is not None and norm.running_var is not None
     assert norm.num_batches_tracked is not None and norm.momentum is not None
-    mean, variance = norm.running_mean, norm.running_var
-    if norm.training:
-        voxels = prod(x.shape[1:-1])
-        per_sample = torch.stack([*(pair := moments(x)), torch.ones_like(pair[0])])
-        totals = per_sample.sum(1)
-        if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
-            totals = _SumOverRanks.apply(totals)
-        mean, samples = totals[0] / totals[2], totals[2]
-        variance = _variance(mean, totals[1] / samples)
-        with torch.no_grad():
-            count = samples * voxels
-            norm.running_mean.lerp_(mean, norm.momentum)
-            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
-            norm.num_batches_tracked.add_(1)
-    return scale_shift(
-        x, *_coefficients(mean.expand(len(x), -1), variance.expand(len(x), -1), norm), relu=relu
-    )
+    voxels, channels = x.reshape(-1, x.shape[-1]), x.shape[-1]
+    count: Any = len(voxels)
+    share = None
+    if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
+        count = _sum_over_ranks(norm.running_mean.new_full((), count))
+        share = len(voxels) / count
+    y, mean, variance = _normalise(voxels[None], norm.weight, norm.bias, channels, norm.eps, relu, share)
+    with torch.no_grad():
+        norm.running_mean.lerp_(mean.flatten(), norm.momentum)
+        norm.running_var.lerp_(variance.flatten() * (count / (count - 1)), norm.momentum)
+        norm.num_batches_tracked.add_(1)
+    return y.view(x.shape)
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
@@ -60,29 +62,65 @@ def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
     return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
-def _group_means(per_channel: Tensor, groups: int) -> Tensor:
-    grouped = per_channel.unflatten(1, (groups, -1))
-    return grouped.mean(-1, keepdim=True).expand_as(grouped).flatten(1)
+def _uses_kernels(x: Tensor) -> bool:
+    # The compiler fuses these passes with their neighbours, which a kernel of ours would prevent.
+    return form_for(x) == "triton" and not is_traced()
 
 
-def _variance(mean: Tensor, mean_square: Tensor) -> Tensor:
-    return (mean_square - mean.square()).clamp(min=0)  # rounding can take a constant volume below zero
+def _normalise(
+    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool, share: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and each sample's channel means and group variances. `share` is this rank's part of all voxels."""
+    if _uses_kernels(x) and share is None:
+        from nnunet_gmln.architectures.ops.kernels.normalisation import Normalise
+
+        return Normalise.apply(x.contiguous(), weight, bias, groups, eps, relu)
+    return _Normalise.apply(x, weight, bias, groups, eps, relu, share)
 
 
-def _coefficients(
-    mean: Tensor, variance: Tensor, norm: nn.GroupNorm | nn.BatchNorm3d | nn.SyncBatchNorm
-) -> tuple[Tensor, Tensor]:
-    scale = norm.weight * (variance + norm.eps).rsqrt()
-    return scale, norm.bias - mean * scale
+def _sum_over_ranks(x: Tensor) -> Tensor:
+    total = x.contiguous()
+    dist.all_reduce(total)
+    return total
 
 
-class _SumOverRanks(torch.autograd.Function):
+def _grouped_sums(x: Tensor, other: Tensor, groups: int, share: Tensor | None) -> Tensor:
+    """[2, B, groups, channels of a group]."""
+    totals = sums(x, other)
+    return (totals if share is None else _sum_over_ranks(totals) * share).unflatten(-1, (groups, -1))
+
+
+class _Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: object, x: Tensor) -> Tensor:
-        total = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool, share: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.voxels = prod(x.shape[1:-1])
+        moments = _grouped_sums(x, x, groups, share) / ctx.voxels
+        mean, mean_square = moments.mean(-1, keepdim=True)
+        # Rounding can take a constant volume below zero.
+        variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp(min=0)
+        precision = (variance + eps).rsqrt()
+        weight = weight.view(groups, -1)
+        scale = weight * precision
+        shift = torch.addcmul(bias.view(groups, -1), mean, scale, value=-1)
+        y = affine(x, scale.flatten(1), shift.flatten(1), relu=relu)
+        ctx.save_for_backward(x, y if relu else None, scale, mean, precision, share)
+        ctx.mark_non_differentiable(variance)
+        return y, moments[0].flatten(1), variance
 
     @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> Tensor:
-        return _SumOverRanks.forward(ctx, gradient)
+    def backward(ctx: Any, gradient: Tensor, of_average: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+        """With z the standardised input and means over a group: dx = s g - mean(s g) - z mean(s g z)."""
+        x, rectified, scale, mean, precision, share = ctx.saved_tensors
+        if rectified is not None:
+            gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0)
+        of_bias, products = _grouped_sums(gradient, x, mean.shape[1], share)
+        of_weight = torch.addcmul(products, of_bias, mean, value=-1) * precision
+        both = torch.stack([of_weight, of_bias])
+        along_z, offset = (both * scale).mean(-1, keepdim=True) / -ctx.voxels
+        slope = along_z * precision
+        offset = torch.addcmul(offset, slope, mean, value=-1).add(of_average.view_as(scale), alpha=1 / ctx.voxels)
+        of_x = affine(x, slope.expand_as(scale).flatten(1), offset.flatten(1))
+        add_scaled_(of_x, gradient, scale.flatten(1))
+        return of_x, *both.sum(1).flatten(1), None, None, None, None

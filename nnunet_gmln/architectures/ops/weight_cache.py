@@ -1,13 +1,17 @@
-"""Remembers what is derived from weights alone, such as merged kernels, until the weights change."""
+"""Remembers what is derived from weights alone, such as merged kernels, and from shapes alone."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import lru_cache, wraps
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+
+from nnunet_gmln.architectures.ops.forms import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -27,12 +31,13 @@ class WeightCache:
         return WeightCache, ()  # ids mean nothing in a copy
 
     @contextmanager
-    def following(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """Serves the block from the cache, emptied first if any weight differs from last time.
+    def following(self, network: nn.Module) -> Iterator[None]:
+        """Serves the block from the cache, emptied first if any weight or statistic differs from last time.
 
         Values are compared because version counters miss `.data` edits and replayed CUDA graphs.
         """
-        weights = torch.cat([parameter.reshape(-1) for parameter in parameters])
+        tensors = chain(network.parameters(), network.buffers())
+        weights = torch.cat([tensor.reshape(-1) for tensor in tensors if tensor.is_floating_point()])
         known = self._weights
         same_kind = known is not None and (known.device, known.dtype) == (weights.device, weights.dtype)
         if known is None or not same_kind or not torch.equal(known, weights):
@@ -62,5 +67,19 @@ def once_per_weights(function: Function) -> Function:
     def cached(*arguments: Any) -> Any:
         cache = None if torch.compiler.is_compiling() else _active_cache.get()
         return function(*arguments) if cache is None else cache.call(function, arguments)
+
+    return cast(Function, cached)
+
+
+def once_per_shapes(function: Function, *, kept: int | None = None) -> Function:
+    """Marks a function that makes constant tensors from hashable settings, in training too.
+
+    By default none is ever dropped, since a CUDA graph may point at it.
+    """
+    remembered = lru_cache(kept)(torch.inference_mode(False)(function))
+
+    @wraps(function)
+    def cached(*arguments: Any) -> Any:
+        return (function if is_traced() or detect_fake_mode() else remembered)(*arguments)
 
     return cast(Function, cached)

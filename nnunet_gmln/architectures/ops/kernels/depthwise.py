@@ -11,26 +11,30 @@ from torch import Tensor
 
 from nnunet_gmln.architectures.ops.kernels.tiles import (
     TILE_VOXELS,
-    TILES_PER_SUM,
     coordinates,
     load_tile,
     locate,
+    parts_for,
+    sample_of,
     store_tile,
     tap_offsets,
     tile_voxels,
 )
 
 _TILE_CHANNELS = 16
+_MOST_PARTS = 64  # each has a program for every tap
 
 
 @triton.jit
 def gather_kernel(
-    source, weight, target, count, width, source_d, source_h, source_w, target_d, target_h, target_w,
+    source, weight, target, width, source_d, source_h, source_w, target_d, target_h, target_w,
     STRIDE: tl.constexpr, TRANSPOSED: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
+    count = target_d * target_h * target_w
+    source = sample_of(source, source_d * source_h * source_w, width)
     voxels = tile_voxels(tl.program_id(0), VOXELS)
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    sample, d, h, w = coordinates(voxels, target_d, target_h, target_w)
+    d, h, w = coordinates(voxels, target_h, target_w)
     total = tl.zeros((VOXELS, CHANNELS), tl.float32)
     for tap in range(27):
         along_d, along_h, along_w = tap_offsets(tap)
@@ -38,57 +42,45 @@ def gather_kernel(
             # Shifted by a stride, so that what is divided is never negative.
             at_d, at_h, at_w = d - along_d + STRIDE, h - along_h + STRIDE, w - along_w + STRIDE
             read, inside = locate(
-                sample,
-                at_d // STRIDE - 1,
-                at_h // STRIDE - 1,
-                at_w // STRIDE - 1,
-                source_d,
-                source_h,
-                source_w,
+                at_d // STRIDE - 1, at_h // STRIDE - 1, at_w // STRIDE - 1, source_d, source_h, source_w
             )
             inside &= (at_d % STRIDE == 0) & (at_h % STRIDE == 0) & (at_w % STRIDE == 0)
         else:
             read, inside = locate(
-                sample,
-                d * STRIDE + along_d,
-                h * STRIDE + along_h,
-                w * STRIDE + along_w,
-                source_d,
-                source_h,
-                source_w,
+                d * STRIDE + along_d, h * STRIDE + along_h, w * STRIDE + along_w, source_d, source_h, source_w
             )
         taps = tl.load(weight + channels * 27 + tap, mask=channels < width).to(tl.float32)
         total += load_tile(source, read, inside & (voxels < count), channels, width) * taps[None, :]
-    store_tile(target, voxels, voxels < count, channels, width, total)
+    store_tile(sample_of(target, count, width), voxels, voxels < count, channels, width, total)
 
 
 @triton.jit
 def weight_gradient_kernel(
-    x, gradient, sums, count, width, x_d, x_h, x_w, y_d, y_h, y_w,
-    STRIDE: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
+    x, gradient, sums, parts, width, x_d, x_h, x_w, y_d, y_h, y_w,
+    STRIDE: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    part, tap = (
-        tl.program_id(0) // 27,
-        tl.program_id(0) % 27,
-    )  # a part's taps run together and share the cache
+    count = y_d * y_h * y_w
+    x, gradient = sample_of(x, x_d * x_h * x_w, width), sample_of(gradient, count, width)
+    part, tap = tl.program_id(0) // 27, tl.program_id(0) % 27  # a part's taps run together and share the cache
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     along_d, along_h, along_w = tap_offsets(tap)
     total = tl.zeros((VOXELS, CHANNELS), tl.float32)
-    for tile in range(TILES):
-        voxels = tile_voxels(part * TILES + tile, VOXELS)
-        sample, d, h, w = coordinates(voxels, y_d, y_h, y_w)
-        read, inside = locate(
-            sample, d * STRIDE + along_d, h * STRIDE + along_h, w * STRIDE + along_w, x_d, x_h, x_w
-        )
-        values = load_tile(x, read, inside & (voxels < count), channels, width).to(tl.float32)
+    tile = part
+    while tile * VOXELS < count:
+        voxels = tile_voxels(tile, VOXELS)
+        d, h, w = coordinates(voxels, y_h, y_w)
+        read, inside = locate(d * STRIDE + along_d, h * STRIDE + along_h, w * STRIDE + along_w, x_d, x_h, x_w)
+        values = load_tile(x, read, inside & (voxels < count), channels, width)
         total += values * load_tile(gradient, voxels, voxels < count, channels, width)
-    tl.store(sums + (part * width + channels) * 27 + tap, tl.sum(total, 0), mask=channels < width)
+        tile += parts
+    row = sample_of(sums, parts, 27 * width) + (part * width + channels) * 27 + tap
+    tl.store(row, tl.sum(total, 0), mask=channels < width)
 
 
 def _gather(source: Tensor, weight: Tensor, target: Tensor, stride: int, *, transposed: bool) -> Tensor:
-    count, width = prod(target.shape[:-1]), target.shape[-1]
-    gather_kernel[triton.cdiv(count, TILE_VOXELS), triton.cdiv(width, _TILE_CHANNELS)](
-        source.contiguous(), weight.contiguous(), target, count, width, *source.shape[1:4], *target.shape[1:4],
+    batch, *sides, width = target.shape
+    gather_kernel[triton.cdiv(prod(sides), TILE_VOXELS), triton.cdiv(width, _TILE_CHANNELS), batch](
+        source.contiguous(), weight.contiguous(), target, width, *source.shape[1:4], *sides,
         stride, transposed, TILE_VOXELS, _TILE_CHANNELS,
     )  # fmt: skip
     return target
@@ -103,19 +95,26 @@ def depthwise_conv(x: Tensor, weight: Tensor, stride: int) -> Tensor:
     return _gather(x, weight, _empty_output(x, weight, stride), stride, transposed=False)
 
 
-@torch.library.custom_op("nnunet_gmln::depthwise_conv_backward", mutates_args=())
-def _gradients(gradient: Tensor, x: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-    gradient = gradient.contiguous()
-    count, width = prod(gradient.shape[:-1]), x.shape[-1]
-    parts = triton.cdiv(count, TILE_VOXELS * TILES_PER_SUM)
-    sums = x.new_empty(parts, *weight.shape, dtype=torch.float32)
-    weight_gradient_kernel[27 * parts, triton.cdiv(width, _TILE_CHANNELS)](
-        x.contiguous(), gradient, sums, count, width, *x.shape[1:4], *gradient.shape[1:4],
-        stride, TILE_VOXELS, _TILE_CHANNELS, TILES_PER_SUM,
+@torch.library.custom_op("nnunet_gmln::depthwise_input_gradient", mutates_args=())
+def _input_gradient(gradient: Tensor, weight: Tensor, shape: Sequence[int], stride: int) -> Tensor:
+    return _gather(gradient, weight, gradient.new_empty(shape), stride, transposed=True)
+
+
+def _empty_sums(gradient: Tensor, x: Tensor, stride: int) -> Tensor:
+    parts = min(_MOST_PARTS, parts_for(prod(gradient.shape[1:4])))
+    return x.new_empty(len(x) * parts, x.shape[-1], 1, 3, 3, 3, dtype=torch.float32)
+
+
+@torch.library.custom_op("nnunet_gmln::depthwise_weight_gradients", mutates_args=())
+def _weight_gradients(gradient: Tensor, x: Tensor, stride: int) -> Tensor:
+    """One for each part of each sample."""
+    sums, (batch, *sides, width) = _empty_sums(gradient, x, stride), gradient.shape
+    parts = len(sums) // batch
+    weight_gradient_kernel[27 * parts, triton.cdiv(width, _TILE_CHANNELS), batch](
+        x.contiguous(), gradient.contiguous(), sums, parts, width, *x.shape[1:4], *sides,
+        stride, TILE_VOXELS, _TILE_CHANNELS,
     )  # fmt: skip
-    return _gather(gradient, weight, x.new_empty(x.shape), stride, transposed=True), sums.sum(0).to(
-        weight.dtype
-    )
+    return sums
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -123,10 +122,14 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.stride = inputs[2]
 
 
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    x, weight = ctx.saved_tensors
+    gradient = gradient.contiguous()
+    of_weight = _weight_gradients(gradient, x, ctx.stride).sum(0).to(weight.dtype)
+    return _input_gradient(gradient, weight, x.shape, ctx.stride), of_weight, None
+
+
 depthwise_conv.register_fake(_empty_output)
-_gradients.register_fake(
-    lambda gradient, x, weight, stride: (x.new_empty(x.shape), weight.new_empty(weight.shape))
-)
-depthwise_conv.register_autograd(
-    lambda ctx, gradient: (*_gradients(gradient, *ctx.saved_tensors, ctx.stride), None), setup_context=_save
-)
+_input_gradient.register_fake(lambda gradient, weight, shape, stride: gradient.new_empty(shape))
+_weight_gradients.register_fake(_empty_sums)
+depthwise_conv.register_autograd(_backward, setup_context=_save)

@@ -1,44 +1,44 @@
-"""Addressing shared by the kernels. A tile is [voxels, channels], with voxels counted through the whole batch."""
+"""Addressing shared by the kernels. A tile is [voxels, channels] of one sample."""
 
 import triton
 import triton.language as tl
 
 TILE_VOXELS = 128
-TILES_PER_SUM = 32
+MOST_PARTS = 256  # programs that share one sum over a sample's voxels
 
 
-def dot_width(channels: int) -> int:
-    """Tensor cores multiply sides that are powers of two, from 16."""
-    return max(16, triton.next_power_of_2(channels))
+def parts_for(voxels: int) -> int:
+    return min(MOST_PARTS, triton.cdiv(voxels, TILE_VOXELS))
+
+
+@triton.jit
+def sample_of(pointer, count, width):
+    """Where this program's sample starts. The sample is always the grid's last axis."""
+    return pointer + tl.program_id(2).to(tl.int64) * count * width
 
 
 @triton.jit
 def tile_voxels(tile, VOXELS: tl.constexpr):
-    return tile.to(tl.int64) * VOXELS + tl.arange(0, VOXELS)
+    return tile * VOXELS + tl.arange(0, VOXELS)
 
 
 @triton.jit
 def load_tile(pointer, voxels, inside, channels, width):
     mask = inside[:, None] & (channels < width)[None, :]
-    return tl.load(pointer + voxels[:, None] * width + channels[None, :], mask=mask, other=0.0)
+    return tl.load(pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def store_tile(pointer, voxels, inside, channels, width, tile):
     mask = inside[:, None] & (channels < width)[None, :]
     tl.store(
-        pointer + voxels[:, None] * width + channels[None, :], tile.to(pointer.dtype.element_ty), mask=mask
+        pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], tile.to(pointer.dtype.element_ty), mask=mask
     )
 
 
 @triton.jit
-def coordinates(voxels, depth, height, width):
-    return (
-        voxels // (depth * height * width),
-        voxels // (height * width) % depth,
-        voxels // width % height,
-        voxels % width,
-    )
+def coordinates(voxels, height, width):
+    return voxels // (height * width), voxels // width % height, voxels % width
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def tap_offsets(tap):
 
 
 @triton.jit
-def locate(sample, d, h, w, depth, height, width):
+def locate(d, h, w, depth, height, width):
     """The voxels at these coordinates, and which of them exist."""
     inside = (d >= 0) & (d < depth) & (h >= 0) & (h < height) & (w >= 0) & (w < width)
-    return ((sample * depth + d) * height + h) * width + w, inside
+    return (d * height + h) * width + w, inside

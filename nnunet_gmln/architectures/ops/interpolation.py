@@ -1,0 +1,71 @@
+"""Linear interpolation along one axis, which can also add up the taps of a convolution."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
+from nnunet_gmln.architectures.ops.weight_cache import once_per_shapes
+
+
+class _Axis(NamedTuple):
+    side: int
+    taps: int
+    factor: int
+    size: int
+
+
+def interpolate(x: Tensor, factor: int, size: int | None = None) -> Tensor:
+    """[N, side, J, taps, R] -> [N, size, J, R], where `size` crops `factor * side` at its far end.
+
+    Each tap is interpolated, shifted as in a zero-padded convolution, and added to the others.
+    """
+    count, side, between, taps, _ = x.shape
+    axis = _Axis(side, taps, factor, size or side * factor)
+    if uses_cpu_kernels(x):
+        return _Sparse.apply(x, axis, False).squeeze(3)
+    # `matmul` would transpose and copy x to make one large product of it.
+    matrix = _matrix(axis, x.device, x.dtype).expand(count, -1, -1)
+    y = torch.bmm(matrix, x.transpose(2, 3).reshape(count, side * taps, -1))
+    return y.view(count, axis.size, between, -1)
+
+
+@once_per_shapes
+def _matrix(axis: _Axis, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[size, side * taps]. With factors that are powers of two, every entry is exact in half precision."""
+    side, taps, factor, size = axis
+    positions = ((torch.arange(side * factor, device=device) + 0.5) / factor - 0.5).clamp(0, side - 1)
+    weights = (1 - (positions[:, None] - torch.arange(side, device=device)).abs()).clamp(min=0)
+    padded = F.pad(weights.to(dtype), (0, 0, taps // 2, taps // 2))
+    return torch.stack([padded[tap : tap + size] for tap in range(taps)], -1).flatten(1)
+
+
+@partial(once_per_shapes, kept=64)
+def _bags(axis: _Axis, transposed: bool, count: int, between: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For each row of the result, the rows of the source that it adds up, and their weights."""
+    matrix = _matrix(axis, torch.device("cpu"), dtype)
+    matrix, taps, result_taps = (matrix.T, 1, axis.taps) if transposed else (matrix, axis.taps, 1)
+    weights, columns = matrix.topk(int(matrix.count_nonzero(1).max()))
+    weights, columns = (t.view(1, -1, 1, result_taps, t.shape[1]) for t in (weights, columns))
+    sides = torch.arange(count).view(-1, 1, 1, 1, 1) * (matrix.shape[1] // taps) + columns // taps
+    rows = (sides * between + torch.arange(between).view(-1, 1, 1)) * taps + columns % taps
+    return rows.flatten(0, 3).int(), weights.expand_as(rows).flatten(0, 3).contiguous()
+
+
+class _Sparse(torch.autograd.Function):
+    """Nearly all of the matrix is zero, and `embedding_bag` is PyTorch's fastest sparse product on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: _Axis, transposed: bool) -> Tensor:
+        ctx.axis, ctx.transposed = axis, transposed
+        count, _, between, _, width = x.shape
+        rows, weights = _bags(axis, transposed, count, between, x.dtype)
+        y = F.embedding_bag(rows, x.detach().contiguous().view(-1, width), mode="sum", per_sample_weights=weights)
+        return y.view(count, -1, between, axis.taps if transposed else 1, width)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Sparse.apply(gradient, ctx.axis, not ctx.transposed), None, None

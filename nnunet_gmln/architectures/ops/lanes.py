@@ -1,0 +1,101 @@
+"""Several narrow, independent streams of layers, run as one wide stream.
+
+A lane of a few channels would leave vector registers and tensor cores almost empty, and cost a launch for
+each layer. So the lanes lie side by side, and each holds a block of voxels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import torch
+from torch import Tensor
+
+from nnunet_gmln.architectures.ops.channelwise import global_average
+from nnunet_gmln.architectures.ops.convolution import as_bias, blocked_conv, conv
+from nnunet_gmln.architectures.ops.folding import identity
+from nnunet_gmln.architectures.ops.forms import form_for, uses_onednn
+from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack, unpack
+from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`values` is [B, blocks along D, H and W, lanes * voxels of a block * channels of a lane].
+
+    Weights have the lanes' outputs one after the other along their first axis.
+    """
+
+    values: Tensor
+    count: int
+    block: Block
+
+    @staticmethod
+    def of_channels(x: Tensor) -> "Lanes":
+        """One lane for each channel of [B, D, H, W, C]. The sides must be even."""
+        block = VOXEL if form_for(x) == "cpu" else OCTANT
+        return Lanes(pack(x, block).transpose(-1, -2).flatten(-2).contiguous(), x.shape[-1], block)
+
+    def conv_relu(self, weight: Tensor, bias: Tensor, *, is_last: bool = True) -> "Lanes":
+        """A convolution in each lane. The results of all last convolutions have the same block."""
+        # A CPU reads single voxels fastest, but is slow to give their gradients.
+        block = COLUMN if self.block == VOXEL and (is_last or torch.is_grad_enabled()) else self.block
+        values = blocked_conv(self.values, weight, bias, self.block, block, groups=self.count, activation="relu")
+        return Lanes(values, self.count, block)
+
+    def norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", Tensor]:
+        """A GroupNorm in which each lane is one group, and the `average` before it."""
+        scale, shift = (as_bias(p, p.dtype, prod(self.block), self.count) for p in (weight, bias))
+        assert scale is not None and shift is not None
+        values, average = group_norm_and_average(self.values, scale, shift, self.count, eps, relu=True)
+        return replace(self, values=values), self._over_a_block(average)
+
+    def average(self) -> Tensor:
+        """[B, lanes, channels]."""
+        return self._over_a_block(global_average(self.values))
+
+    def _over_a_block(self, averages: Tensor) -> Tensor:
+        return averages.unflatten(1, (self.count, prod(self.block), -1)).mean(2)
+
+
+def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:
+    """A 1x1x1 convolution of all lanes of all volumes, with other weights for each sample.
+
+    `matrix` is [B, out, lanes, volumes * channels], `bias` is [B, out], and the result is [B, D, H, W, out].
+    """
+    first, block = volumes[0].values, volumes[0].block
+    batch, outputs, phases = len(first), matrix.shape[1], prod(block)
+    # The same map for each voxel of a block is a block-diagonal one: [volumes, B, phases * out, all channels].
+    by_volume = matrix.unflatten(-1, (len(volumes), -1)).permute(3, 0, 1, 2, 4)
+    diagonal = identity(phases, matrix.device, matrix.dtype)[:, None, None, :, None]
+    weights = (by_volume[:, :, None, :, :, None] * diagonal).flatten(4).flatten(2, 3).to(first.dtype)
+    offsets = bias.to(first.dtype).repeat(1, phases)
+    values = [volume.values for volume in volumes]
+    mixed = (_mix_by_onednn if uses_onednn(first) else _mix_by_slice)(values, weights, offsets)
+    return unpack(mixed.view(batch, *first.shape[1:4], phases, outputs), block)
+
+
+def _mix_by_slice(volumes: list[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
+    """A product for each slice: a matrix's gradient is otherwise one long sum that occupies few cores."""
+    depth = volumes[0].shape[1]
+    matrices = weights[:, :, None].expand(-1, -1, depth, -1, -1).flatten(1, 2).mT.unbind()
+    slices = [volume.flatten(2, 3).flatten(0, 1) for volume in volumes]
+    mixed = torch.baddbmm(offsets[:, None].expand(-1, depth, -1).flatten(0, 1)[:, None], slices[0], matrices[0])
+    for values, matrix in zip(slices[1:], matrices[1:], strict=True):
+        mixed.baddbmm_(values, matrix)
+    return mixed
+
+
+def _mix_by_onednn(volumes: list[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
+    samples = []
+    for sample, offset in enumerate(offsets):
+        first, *others = (volume[sample, None] for volume in volumes)
+        kernel, *other_kernels = weights[:, sample, ..., None, None, None]
+        mixed = conv(first, kernel, offset)
+        for values, kernel in zip(others, other_kernels, strict=True):
+            torch.ops.mkldnn._convolution_pointwise_.binary(
+                channels_first(mixed), channels_first(values), kernel, None,
+                (0, 0, 0), (1, 1, 1), (1, 1, 1), 1, "add", 1.0, None, [], None,
+            )  # fmt: skip
+        samples.append(mixed)
+    return torch.cat(samples) if len(samples) > 1 else samples[0]
