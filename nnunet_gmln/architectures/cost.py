@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
+from nnunet_gmln.architectures.ops import Form, forced_form
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -18,10 +20,15 @@ class Cost:
     feature_values: int
 
 
-def count_cost(network: nn.Module, sample_shape: Sequence[int]) -> Cost:
-    """The cost of the operations that `network` really runs on one sample of [C, D, H, W]."""
+def count_cost(network: nn.Module, sample_shape: Sequence[int], form: Form = "cpu") -> Cost:
+    """The cost of the operations that `network` really runs on one sample of [C, D, H, W], in that form."""
     weightless = deepcopy(network).to("meta").eval()
-    with torch.no_grad(), FlopCounterMode(display=False) as flops, _OutputCounter() as outputs:
+    with (
+        torch.no_grad(),
+        forced_form(form),
+        FlopCounterMode(display=False) as flops,
+        _OutputCounter() as outputs,
+    ):
         weightless(torch.empty(1, *sample_shape, device="meta"))
     return Cost(sum(p.numel() for p in network.parameters()), flops.get_total_flops() // 2, outputs.values)
 

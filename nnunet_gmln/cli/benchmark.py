@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from nnunet_gmln.cli.plans import PatchSize
-from nnunet_gmln.cli.terminal import print_table
 from nnunet_gmln.files import write_json
 
 _DEFAULTS = {  # a CPU would need days for the GPU's
@@ -34,8 +33,8 @@ def command(
     from datetime import datetime
 
     from nnunet_gmln.experiments.benchmark.side_by_side import Setup, benchmark
-    from nnunet_gmln.experiments.benchmark.table import table_rows
-    from nnunet_gmln.hardware import choose_device
+    from nnunet_gmln.experiments.benchmark.table import as_markdown
+    from nnunet_gmln.runtime.hardware import choose_device
 
     kind = choose_device(device).type
     given = {"epochs": epochs, "steps": steps, "cases": cases, "folds": folds}
@@ -48,8 +47,7 @@ def command(
         **(_DEFAULTS[kind] | {name: value for name, value in given.items() if value is not None}),
     )
     measured = benchmark(setup, typer.echo)
-    typer.echo(f"{measured['machine']['device']}; {measured['setup']}")
-    print_table(["(stock / this)", *measured["results"]], table_rows(measured["results"]))
+    typer.echo(f"\n{as_markdown(measured)}\n")
     json_file = json_file or Path(f"benchmark-{datetime.now():%Y%m%d-%H%M%S}.json")
     write_json(json_file, measured)
     typer.echo(f"Wrote {json_file}")

@@ -4,35 +4,44 @@ from typing import Annotated
 
 import typer
 
-from nnunet_gmln import acceleration
+from nnunet_gmln.cli.terminal import print_table
+
+_PATCH = (128, 128, 128)
 
 
 def command(
-    patch_size: Annotated[tuple[int, int, int], typer.Option(help="The size to check and time.")] = (
-        128,
-        128,
-        128,
-    ),
-    combinations: Annotated[
-        list[str] | None, typer.Option("--only", help="One combination, such as compile,graphs; repeatable.")
+    patch_size: Annotated[
+        tuple[int, int, int], typer.Option(min=1, help="The size to check and time.")
+    ] = _PATCH,
+    only: Annotated[
+        list[str] | None, typer.Option("--only", help="One path, such as compile,graphs; repeatable.")
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")
     ] = None,
 ) -> None:
-    """Check and time compiling, CUDA graphs and the Triton kernels on this GPU. Compiling takes minutes."""
-    from nnunet_gmln.experiments.gpu_check import COMBINATIONS, check
-    from nnunet_gmln.hardware import choose_device
+    """Show the trial by which training and prediction choose their fast paths. On a GPU it takes many minutes."""
+    from nnunet_gmln.experiments.trial_table import trial_rows
+    from nnunet_gmln.runtime.hardware import choose_device, device_name
 
-    verdicts = []
-    for verdict in check(choose_device("cuda"), patch_size, combinations or COMBINATIONS):
-        verdicts.append(verdict)
-        timing = f"step {verdict.step_seconds * 1e3:6.1f} ms, tile {verdict.tile_seconds * 1e3:5.1f} ms"
-        typer.echo(
-            f"{verdict.network:6}{verdict.accelerations or 'plain':23}{timing}  {verdict.problem or 'ok'}"
-        )
-    for network in dict.fromkeys(verdict.network for verdict in verdicts):
-        if passed := [verdict for verdict in verdicts if verdict.network == network and not verdict.problem]:
-            fastest = min(passed, key=lambda verdict: verdict.step_seconds)
-            typer.echo(
-                f"Fastest correct training for {network}: export {acceleration.VARIABLE}={fastest.accelerations}"
-            )
-    if any(verdict.problem for verdict in verdicts):
+    chosen = choose_device(device)
+    rows = list(trial_rows(chosen, patch_size, only or (), lambda line: typer.echo(line, err=True)))
+    typer.echo(f"{device_name(chosen)}; patch {' x '.join(map(str, patch_size))}")
+    print_table(
+        ["network", "job", "path", "result", "call (ms)", "start-up (s)"],
+        (
+            [
+                *(row.network, row.job, str(row.path)),
+                row.outcome.problem or ("agrees, chosen" if row.is_chosen else "agrees"),
+                *(
+                    (f"{row.outcome.seconds * 1e3:,.1f}", f"{row.outcome.start_up:.1f}")
+                    if row.outcome.seconds
+                    else ()
+                ),
+            ]
+            for row in rows
+        ),
+        text_columns=4,
+    )
+    if any(row.outcome.problem for row in rows):
         raise typer.Exit(1)

@@ -130,9 +130,9 @@ def _watching() -> Iterator[Callable[["States"], None]]:
     from rich.live import Live
     from rich.text import Text
 
-    from nnunet_gmln.experiments.crossval.processes import last_line
     from nnunet_gmln.experiments.crossval.progress import Tracker
     from nnunet_gmln.experiments.crossval.scheduling import FAILED, FINISHED, WAITING
+    from nnunet_gmln.processes import last_line
 
     console, tracker = Console(markup=False, emoji=False, highlight=False, soft_wrap=True), Tracker()
     interval = _SECONDS_BETWEEN_UPDATES if console.is_terminal else _SECONDS_BETWEEN_LOG_LINES

@@ -60,7 +60,13 @@ def command(
     from nnunet_gmln.prediction.segmenter import Segmenter
 
     segmenter = Segmenter(
-        model, preset=preset, folds=folds, device=device, mirroring=mirroring, postprocess=postprocess
+        model,
+        preset=preset,
+        folds=folds,
+        device=device,
+        mirroring=mirroring,
+        postprocess=postprocess,
+        report=typer.echo,
     )
     cases = segmenter.find(source)
     if (

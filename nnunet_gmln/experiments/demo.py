@@ -8,7 +8,7 @@ from nnunet_gmln import workspace
 from nnunet_gmln.brats.phantoms import write_phantoms
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.experiments.commands import run
-from nnunet_gmln.hardware import choose_device
+from nnunet_gmln.runtime.hardware import choose_device
 
 _DATASET_ID = 501
 _SHAPE = (32, 36, 32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 import nnunet_gmln
-from nnunet_gmln import acceleration, workspace
+from nnunet_gmln import workspace
 
 _PACKAGES = ("nnunetv2", "torch", "dynamic-network-architectures", "batchgeneratorsv2", "SimpleITK")
 _EXTERNAL_TRAINERS = Path(nnunet_gmln.__file__).parent / "ext_trainer"
@@ -73,14 +73,19 @@ def _folders() -> Iterator[Finding]:
 
 
 def _device() -> Iterator[Finding]:
-    from nnunet_gmln.hardware import choose_device, device_name
-    from nnunet_gmln.trainers.step import precision_for
+    from nnunet_gmln.runtime.hardware import choose_device, device_name
+    from nnunet_gmln.runtime.paths import VARIABLE, requested_words
+    from nnunet_gmln.runtime.verdicts import CACHE_VARIABLE, cache_folder
 
     device = choose_device(None)
     advice = "; no GPU, so give nnU-Net's commands `-device cpu`" if device.type == "cpu" else ""
-    yield Finding("device", f"{device_name(device)}, training in {precision_for(device)}{advice}")
-    enabled = [name for name in acceleration.ACCELERATIONS if acceleration.is_enabled(name)]
-    yield Finding("opt-in GPU paths", ", ".join(enabled) or "none; see `nnunet-gmln check-gpu`")
+    yield Finding("device", f"{device_name(device)}{advice}")
+    forced = requested_words() is not None
+    yield Finding("fast paths", f"{VARIABLE}={os.environ[VARIABLE]}" if forced else "chosen by trial")
+    folder = cache_folder()
+    yield Finding(
+        "stored trials", str(folder), None if folder else f"export {CACHE_VARIABLE}=/a/writable/folder"
+    )
 
 
 def _trainers() -> Iterator[Finding]:

@@ -62,9 +62,8 @@ def predict_cases(
             reads.extend(readers.submit(segmenter.prepare, c) for c in pending[index + in_flight :][:1])
             with outcome.noting_failure(case):
                 prepared = reads.popleft().result()
-                writes.append(
-                    writers.submit(write, case, prepared, segmenter.logits(prepared, partial(report, index)))
-                )
+                logits = segmenter.logits(prepared, partial(report, index), len(pending) - index)
+                writes.append(writers.submit(write, case, prepared, logits))
             if len(writes) > in_flight:
                 writes.popleft().result()
         for written in writes:

@@ -1,32 +1,30 @@
 """The mean logits of all folds, mirrors and tiles. The folds stay on the device."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import combinations
 from math import prod
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from nnunet_gmln import acceleration
-from nnunet_gmln.architectures.ops.host_memory import return_freed_memory, reuse_freed_memory
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.model import Model
 from nnunet_gmln.prediction.presets import Preset
 from nnunet_gmln.prediction.tiles import Box, Tiling
+from nnunet_gmln.runtime.choice import Report
+from nnunet_gmln.runtime.inference import Inference, detach
 
 Progress = Callable[[int, int], None]  # network passes done, and their total, for one case
 
 _CERTAIN_LOGIT = 20.0
-_RESIDENT_BYTES_TO_KEEP = 3 * 2**30
 _CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
 _GPU_BYTES_PER_VOXEL = 1024  # a first guess; running out of memory halves the batch
 
 
 class Ensemble:
-    def __init__(self, model: Model, preset: Preset, device: torch.device) -> None:
-        self._networks = [model.network(fold).to(device) for fold in model.folds]
+    def __init__(self, model: Model, preset: Preset, device: torch.device, report: Report) -> None:
+        self._networks = [detach(model.network(fold)).to(device) for fold in model.folds]
+        self._inference = Inference(report)
         self._preset, self._device = preset, device
         self._patch = tuple(model.configuration.patch_size)
         labels = model.plans.get_label_manager(model.description.dataset_json)
@@ -36,22 +34,21 @@ class Ensemble:
         axes = [axis + 1 for axis in model.description.mirror_axes if preset.mirroring]
         self._mirrors = [flipped for count in range(len(axes) + 1) for flipped in combinations(axes, count)]
         self._largest_batch = len(self._mirrors)
+        self._batch_voxels = _CPU_BATCH_VOXELS
         if device.type == "cuda":
-            # Each fold's recording keeps memory of its own.
-            sharing = len(self._networks) if acceleration.is_enabled("graphs") else 1
-            self._batch_voxels = torch.cuda.mem_get_info(device)[0] // (_GPU_BYTES_PER_VOXEL * sharing)
-            torch.backends.cudnn.benchmark = True
-        else:
-            self._batch_voxels = _CPU_BATCH_VOXELS
-            reuse_freed_memory()
+            self._batch_voxels = torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_PER_VOXEL
 
     @torch.inference_mode()
-    def logits(self, image: Tensor, inside: Tensor, progress: Progress | None = None) -> Tensor:
-        """[channels, ...] -> [outputs, ...], both on the host. `inside` is nnU-Net's mask of non-zero voxels."""
-        if self._device.type == "cpu" and psutil.Process().memory_info().rss > _RESIDENT_BYTES_TO_KEEP:
-            return_freed_memory()  # cases of changing size leave holes in the heap
+    def logits(
+        self, image: Tensor, inside: Tensor, progress: Progress | None = None, cases: int = 1
+    ) -> Tensor:
+        """[channels, ...] -> [outputs, ...], both on the host. `inside` is nnU-Net's mask of non-zero voxels.
+
+        `cases` counts this one and those still to come, over which a faster path can repay its start-up.
+        """
         tiling = Tiling(tuple(image.shape[1:]), self._patch)
         boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
+        self._inference.expect(cases * len(boxes) * len(self._networks) * len(self._mirrors))
         try:
             logits = self._accumulate(image, tiling, boxes, self._device, progress)
         except torch.OutOfMemoryError:
@@ -98,8 +95,7 @@ class Ensemble:
                 : 1 << (fitting.bit_length() - 1)
             ]  # a power of two, so that all batches are alike
             try:
-                with torch.autocast("cuda") if tile.is_cuda else nullcontext():  # fp16, as in nnU-Net
-                    outputs = network(torch.stack([tile.flip(axes) for axes in batch]))
+                outputs = self._inference(network, torch.stack([tile.flip(axes) for axes in batch]))
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise

@@ -1,5 +1,6 @@
 """One scan in, one mask out, with a model that is loaded once."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -19,12 +20,17 @@ from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.scans import CaseError, Expectations, Scan, read_scan
 from nnunet_gmln.brats.volumes import MAX_VOXELS
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.hardware import choose_device
 from nnunet_gmln.prediction.ensemble import Ensemble, Progress
 from nnunet_gmln.prediction.loading import load_model
 from nnunet_gmln.prediction.presets import preset_named
+from nnunet_gmln.runtime.choice import Report
+from nnunet_gmln.runtime.hardware import choose_device
+from nnunet_gmln.runtime.paths import requested_words
+from nnunet_gmln.runtime.setup import prepare_process
 
 PathName = str | PathLike[str]
+
+_LOG = logging.getLogger("nnunet_gmln")
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class Segmenter:
         device: Default: the GPU if there is one.
         mirroring: Overrides the preset.
         postprocess: Apply the thresholds that `nnunet-gmln compare` fitted for this model.
+        report: Gets the lines that say how the network runs. Default: the logger "nnunet_gmln".
     """
 
     def __init__(
@@ -72,11 +79,14 @@ class Segmenter:
         device: str | None = None,
         mirroring: bool | None = None,
         postprocess: bool = False,
+        report: Report = _LOG.info,
     ) -> None:
         self.preset = preset_named(preset)
         if mirroring is not None:
             self.preset = replace(self.preset, mirroring=mirroring)
         self.device = choose_device(device)
+        requested_words()  # a misspelt one is no fault of a case
+        prepare_process(self.device)
         self.model = load_model(model, folds)
         description = self.model.description
         self._record = Record.of(description.dataset_json)
@@ -90,7 +100,7 @@ class Segmenter:
                 "This model has no post-processing. `nnunet-gmln compare` fits it on a BraTS dataset."
             )
         self.postprocessing = Postprocessing.from_json(description.postprocessing) if postprocess else None
-        self._ensemble = Ensemble(self.model, self.preset, self.device)
+        self._ensemble = Ensemble(self.model, self.preset, self.device, report)
 
     def segment(
         self, scan: PathName | Mapping[str, PathName], *, probabilities: bool = False
@@ -131,9 +141,9 @@ class Segmenter:
             properties,
         )
 
-    def logits(self, prepared: Prepared, progress: Progress | None = None) -> Tensor:
+    def logits(self, prepared: Prepared, progress: Progress | None = None, cases: int = 1) -> Tensor:
         try:
-            return self._ensemble.logits(prepared.image, prepared.inside, progress)
+            return self._ensemble.logits(prepared.image, prepared.inside, progress, cases)
         except InputError as error:
             raise CaseError(prepared.scan.name, [str(error)]) from None
         except torch.OutOfMemoryError:

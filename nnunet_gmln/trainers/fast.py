@@ -1,6 +1,8 @@
 """The training loop on our data pipeline and step."""
 
 from dataclasses import asdict
+from functools import partial
+from math import ceil, prod
 from pathlib import Path
 from time import time
 from typing import Any
@@ -8,24 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import Tensor
 
-from nnunet_gmln import acceleration
-from nnunet_gmln.architectures.base import SegmentationNetwork
-from nnunet_gmln.architectures.ops.graphs import Replayed
-from nnunet_gmln.architectures.ops.host_memory import reuse_freed_memory
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.runtime import inference
+from nnunet_gmln.runtime.choice import choose
+from nnunet_gmln.runtime.graphs import Replayed
+from nnunet_gmln.runtime.paths import requested_words
+from nnunet_gmln.runtime.runner import Runner
+from nnunet_gmln.runtime.setup import prepare_process
 from nnunet_gmln.trainers.background import BackgroundWriter
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from nnunet_gmln.trainers.optimisers import learning_rate_at
 from nnunet_gmln.trainers.parts import TrainerParts
 from nnunet_gmln.trainers.progress import Progress
 from nnunet_gmln.trainers.progress_plot import plot_progress
-from nnunet_gmln.trainers.step import Steps, precision_for
+from nnunet_gmln.trainers.step import Learner, Steps
+from nnunet_gmln.trainers.step_trial import TrainingStep
 
 CHECKPOINT_KEY = "nnunet_gmln"
 CHECKPOINT_FORMAT = 1
+
+_STEPS_TO_SETTLE = Replayed.WARM_UP_CALLS + 2  # by then a step has taken the memory that it needs
 
 
 class FastTrainer(TrainerParts):
@@ -38,49 +44,40 @@ class FastTrainer(TrainerParts):
     def initialize(self) -> None:
         if self.my_init_kwargs["device"].type == "cpu":
             self.device = torch.device("cpu")  # stock puts every rank on a GPU
+        requested_words()  # a misspelt one is refused before any results are moved
+        prepare_process(self.device)
         super().initialize()
-        self._steps = Steps(
-            self.network,
-            self.loss,
-            self.optimizer,
-            self.label_manager,
-            precision=precision_for(self.device),
-            report=self.print_to_log_file,
-        )
-        self.grad_scaler = self._steps.scaler
+        self._runner: Runner[Steps] | None = None
+        self._rate: float | None = None
+        self._peak = 0
         self._progress = Progress() if self.recipe.seed is None else Progress(self.recipe.seed)
         self._background = BackgroundWriter()
         self._steps_since_start = 0
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self._accelerate()
-        self.print_to_log_file(f"Precision: {precision_for(self.device)}. Data seed: {self._progress.seed}.")
+        self.print_to_log_file(f"Data seed: {self._progress.seed}.")
         first_batches = (self._step_index(), self.current_epoch * self.num_val_iterations_per_epoch)
         for stream, loader in enumerate((self.dataloader_train, self.dataloader_val)):
             if isinstance(loader, DeviceLoader):
                 loader.start((self._progress.seed, self.local_rank, stream), first_batches[stream])
 
-    def _accelerate(self) -> None:
-        on_gpu, ours = self.device.type == "cuda", isinstance(self.network, SegmentationNetwork)
-        if not on_gpu:
-            reuse_freed_memory()
-        if acceleration.is_enabled("compile"):
-            self._steps.compile(with_loss=True)
-        elif not ours and nnUNetTrainer._do_i_compile(self):
-            self._steps.compile(with_loss=False)
-        if on_gpu and acceleration.is_enabled("graphs"):
-            if self.lr_scheduler is None:
-                self._steps.record_graphs()
-            else:
-                self.print_to_log_file(
-                    "Training is slower without CUDA graphs: they would freeze this scheduler."
-                )
-        if on_gpu and not (acceleration.is_enabled("compile") and acceleration.is_enabled("graphs")):
-            self.print_to_log_file(
-                "Steps are slower than they could be: compiling and CUDA graphs are opt-in. If `nnunet-gmln check-gpu` "
-                f"passes here, set {acceleration.VARIABLE}=compile,graphs."
-            )
+    def steps_to_come(self) -> int:
+        """How long a start-up has to repay itself."""
+        return int(self.num_epochs * self.num_iterations_per_epoch - self._step_index())
+
+    def _runner_for(self, batch: list[Tensor]) -> Runner[Steps]:
+        """The path is chosen at the first step, by a trial on its batch."""
+        if self._runner is None:
+            learner = Learner(self.network, self.loss, self.optimizer, self.label_manager, self.grad_scaler)
+            workload = TrainingStep(learner, batch, has_scheduler=self.lr_scheduler is not None)
+            choice = choose(workload, max(1, self.steps_to_come()), self.print_to_log_file)
+            self.path_in_words = f"Training runs as {choice.paths[0]}: {choice.reason}."
+            self.print_to_log_file(self.path_in_words)
+            # A rank that tried a step again would fall out of step with the others.
+            free_memory = self._cache.free_device_memory if self._cache and not self.is_ddp else bool
+            self._runner = Runner(choice, partial(Steps, learner), self.print_to_log_file, free_memory)
+        return self._runner
 
     def run_training(self) -> None:
         self.on_train_start()
@@ -99,6 +96,8 @@ class FastTrainer(TrainerParts):
             for loader in (self.dataloader_train, self.dataloader_val):
                 if isinstance(loader, DeviceLoader):
                     loader.close()
+            if self._runner is not None:
+                self._runner.stop()  # the final validation needs the graphs' memory
             self._background.wait()
         self.on_train_end()
 
@@ -111,7 +110,7 @@ class FastTrainer(TrainerParts):
                 outputs = []
                 self._save_within_epoch()
             if self.lr_scheduler is None:
-                self._steps.set_learning_rate(self._rate_at(self._step_index() + len(outputs)))
+                self._rate = self._rate_at(self._step_index() + len(outputs))
             outputs.append(self.train_step(next(self.dataloader_train)))
         self.on_train_epoch_end(outputs)
 
@@ -137,10 +136,13 @@ class FastTrainer(TrainerParts):
         return [tensor.to(self.device, non_blocking=True) for tensor in (batch["data"], *targets)]
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        loss, skipped = self._steps.train(*self._on_device(batch))
+        tensors = self._on_device(batch)
+        loss, skipped = self._runner_for(tensors).run(lambda steps: steps.train(*tensors, rate=self._rate))
         self._steps_since_start += 1
-        if self._cache is not None and self._steps_since_start == Replayed.WARM_UP_CALLS + 2:
-            self._cache.use_spare_device_memory()  # by now the step has taken what it needs
+        if self._steps_since_start == _STEPS_TO_SETTLE:
+            self.peak_memory()
+        if self._cache is not None and self._steps_since_start >= _STEPS_TO_SETTLE:
+            self._cache.share_device()
         return {"loss": loss, "skipped": skipped}
 
     def _record(self, outputs: list[dict[str, Tensor]], *, finished: bool) -> None:
@@ -162,7 +164,8 @@ class FastTrainer(TrainerParts):
         self._progress.epoch_losses = []
 
     def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        loss, counts = self._steps.validate(*self._on_device(batch))
+        tensors = self._on_device(batch)
+        loss, counts, _ = self._runner_for(tensors).run(lambda steps: steps.validate(*tensors))
         return {"loss": loss, "counts": counts}
 
     def on_validation_epoch_end(self, val_outputs: list[dict[str, Tensor]]) -> None:
@@ -180,6 +183,7 @@ class FastTrainer(TrainerParts):
 
     def on_epoch_end(self) -> None:
         self.logger.log("epoch_end_timestamps", time(), self.current_epoch)
+        self.peak_memory()
         curves = self.logger.get_checkpoint()
         latest = {key: values[-1] for key, values in curves.items()}
         self.print_to_log_file(f"train_loss {latest['train_losses']:.4f}")
@@ -208,8 +212,22 @@ class FastTrainer(TrainerParts):
         super().on_train_end()
 
     def peak_memory(self) -> int:
-        """The case cache aside."""
-        return super().peak_memory() - (self._cache.bytes_on[self.device.type] if self._cache else 0)
+        """The case cache aside. It is also read while the cache fills, since the peak may come before that."""
+        self._peak = max(self._peak, super().peak_memory() - (self._cache.most_bytes if self._cache else 0))
+        return self._peak
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        mirrors = 2 ** len(self.inference_allowed_mirroring_axes or ())
+        shape = self.configuration_manager.median_image_size_in_voxels
+        patch = self.configuration_manager.patch_size
+        tiles = prod(max(1, ceil(2 * side / tile) - 1) for side, tile in zip(shape, patch, strict=True))
+        inference.attach(self.network, self.print_to_log_file).expect(
+            len(self.do_split()[1]) * tiles * mirrors
+        )
+        try:
+            super().perform_actual_validation(save_probabilities)
+        finally:
+            inference.detach(self.network)
 
     def _save_within_epoch(self) -> None:
         self.current_epoch -= 1  # a checkpoint names the epoch after the current one as the next to run
@@ -222,7 +240,7 @@ class FastTrainer(TrainerParts):
         checkpoint = {
             "network_weights": self.network.state_dict(),
             "optimizer_state": self.optimizer.state_dict(),
-            "grad_scaler_state": self.grad_scaler.state_dict() or None,
+            "grad_scaler_state": self.grad_scaler and self.grad_scaler.state_dict(),
             "logging": {
                 key: values[:finished_epochs] for key, values in self.logger.get_checkpoint().items()
             },
@@ -248,7 +266,7 @@ class FastTrainer(TrainerParts):
         self.check_continuable()
         self.network.load_state_dict(checkpoint["network_weights"])
         self.optimizer.load_state_dict(checkpoint["optimizer_state"])
-        if checkpoint["grad_scaler_state"] is not None:
+        if checkpoint["grad_scaler_state"] and self.grad_scaler:
             self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
         self.logger.load_checkpoint(checkpoint["logging"])
         self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]

@@ -1,7 +1,7 @@
 """Optimisers and schedules. All skip a step on the device when `found_inf` is set, as fused ones do."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,20 @@ def build_optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer
     )
 
 
+class _Kernels(NamedTuple):
+    """Parameters of one shape."""
+
+    parameters: list[Any]
+    output_axis: int
+
+    @property
+    def size(self) -> int:
+        return len(self.parameters) * self.parameters[0].numel()
+
+    def outputs_first(self, flat: Tensor) -> Tensor:
+        return flat.view(-1, *self.parameters[0].shape).transpose(1, 1 + self.output_axis)
+
+
 class Muon(torch.optim.Optimizer):
     """Orthogonalised Nesterov momentum for kernels as (out, rest) matrices, and AdamW for everything else.
 
@@ -57,6 +71,7 @@ class Muon(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True
     found_inf: Tensor | None = None
+    precision = torch.float32  # of the Newton-Schulz iteration
 
     def __init__(self, network: nn.Module, rate: float, weight_decay: float) -> None:
         owners = {
@@ -81,9 +96,15 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        alike: dict[tuple[Any, ...], list[_Kernels]] = defaultdict(list)
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                (self._adamw_step if group["output_axis"] is None else self._muon_step)(parameters, group)
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters and group["output_axis"] is None:
+                self._adamw_step(parameters, group)
+            elif parameters:
+                alike[group["lr"], group["weight_decay"]].append(_Kernels(parameters, group["output_axis"]))
+        for (rate, decay), groups in alike.items():
+            self._muon_step(groups, rate, decay)
 
     def _state(self, parameters: list[Tensor], key: str) -> list[Tensor]:
         for parameter in parameters:
@@ -110,32 +131,57 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _muon_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        """The group's kernels have one shape, so they are updated as one batch."""
+    def _muon_step(self, groups: list[_Kernels], rate: float | Tensor, decay: float) -> None:
+        """All kernels are laid end to end, so that each pass over them is one launch."""
+        parameters = [parameter for group in groups for parameter in group.parameters]
         buffers = self._state(parameters, "momentum")
-        gradients, previous = torch.stack([parameter.grad for parameter in parameters]), torch.stack(buffers)
-        weights = torch.stack(parameters)
+        gradients, previous, weights = (
+            torch.cat([tensor.reshape(-1) for tensor in tensors])
+            for tensors in ([parameter.grad for parameter in parameters], buffers, parameters)
+        )
         momentum = gradients.add(previous, alpha=_MUON_MOMENTUM)
-        direction = gradients.add(momentum, alpha=_MUON_MOMENTUM).transpose(1, 1 + group["output_axis"])
-        matrices = direction.flatten(2)
-        update = 0.2 * max(matrices.shape[1:]) ** 0.5 * orthogonalise(matrices)
-        update = update.reshape(direction.shape).transpose(1, 1 + group["output_axis"])
-        updated = weights - group["lr"] * update.add(weights, alpha=group["weight_decay"])
+        update = gradients.add_(momentum, alpha=_MUON_MOMENTUM)
+        parts = update.split([group.size for group in groups])
+        _orthogonalise_(
+            [group.outputs_first(part) for group, part in zip(groups, parts, strict=True)], self.precision
+        )
+        updated = update.add_(weights, alpha=decay).mul_(-rate).add_(weights)
         if self.found_inf is not None:
             skip = self.found_inf > 0
             updated, momentum = weights.where(skip, updated), previous.where(skip, momentum)
-        torch._foreach_copy_([*parameters, *buffers], [*updated.contiguous().unbind(), *momentum.unbind()])
+        sizes = [parameter.numel() for parameter in parameters]
+        targets, values = [*parameters, *buffers], [*updated.split(sizes), *momentum.split(sizes)]
+        torch._foreach_copy_(targets, [value.view_as(t) for value, t in zip(values, targets, strict=True)])
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Brings the singular values of each matrix in a batch close to 1 by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+def _orthogonalise_(batches: list[Tensor], precision: torch.dtype) -> None:
+    """Replaces each kernel of some [kernels, out, ...] by its update.
+
+    Columns of zeros change nothing, so a GPU takes all matrices with the same shorter side as one padded batch.
+    """
+    together: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for batch in batches:
+        matrices = batch.flatten(2)
+        wide = matrices.mT if matrices.shape[1] > matrices.shape[2] else matrices
+        together[wide.shape[1:] if wide.is_cpu else wide.shape[1:2]].append((batch, wide))
+    for members in together.values():
+        counts, longest = [len(wide) for _, wide in members], max(wide.shape[2] for _, wide in members)
+        padded = batches[0].new_zeros(
+            sum(counts), members[0][1].shape[1], -(-longest // 8) * 8, dtype=precision
+        )
+        for (_, wide), rows in zip(members, padded.split(counts), strict=True):
+            rows[..., : wide.shape[2]] = wide
+        for (batch, wide), rows in zip(members, _newton_schulz(padded).split(counts), strict=True):
+            result = rows[..., : wide.shape[2]]
+            result = result if wide.shape[1] == batch.shape[1] else result.mT
+            torch.mul(result.unflatten(2, batch.shape[2:]), 0.2 * wide.shape[2] ** 0.5, out=batch)
+
+
+def _newton_schulz(wide: Tensor) -> Tensor:
+    """Brings the singular values of each matrix in a batch close to 1."""
+    x = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
     linear, cubic, quintic = _NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.to(matrices.dtype)
+    return x

@@ -15,6 +15,7 @@ from nnunet_gmln.architectures.base import SegmentationNetwork
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.networks import build_network, network_and_settings
 from nnunet_gmln.plans_templates.recipe import Recipe
+from nnunet_gmln.runtime import inference
 from nnunet_gmln.trainers.data.augmentation import Augmentation
 from nnunet_gmln.trainers.data.cache import CaseCache
 from nnunet_gmln.trainers.data.loader import DeviceLoader
@@ -60,13 +61,15 @@ class TrainerParts(SafeTrainer):
         num_output_channels: int,
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
-        return build_network(
+        network = build_network(
             cls.network_name,
             configuration_manager,
             num_input_channels,
             num_output_channels,
             deep_supervision=enable_deep_supervision,
         )
+        inference.attach(network)  # for nnUNetv2_predict
+        return network
 
     def initialize(self) -> None:
         name, settings = network_and_settings(self.network_name, self.configuration_manager)
@@ -76,6 +79,7 @@ class TrainerParts(SafeTrainer):
         is_ddp, self.is_ddp = self.is_ddp, False  # type: ignore[has-type]
         super().initialize()
         self.is_ddp = is_ddp
+        inference.detach(self.network)
         if is_ddp:
             self._set_batch_size_and_oversample()
             self.loss = self._build_loss()
@@ -85,7 +89,7 @@ class TrainerParts(SafeTrainer):
                 dist.broadcast(tensor, 0)
 
     def _do_i_compile(self) -> bool:
-        return False  # Steps compiles, and `self.network` stays the plain module
+        return False  # `runtime` compiles, and `self.network` stays the plain module
 
     def configure_optimizers(self) -> tuple[torch.optim.Optimizer, Any]:
         return build_optimiser(self.network, self.recipe), None

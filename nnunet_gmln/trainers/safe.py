@@ -12,8 +12,8 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
-from nnunet_gmln.hardware import device_name, peak_memory
 from nnunet_gmln.plans_templates.recipe import Recipe, training_settings
+from nnunet_gmln.runtime.hardware import device_name, peak_memory
 from nnunet_gmln.trainers import fold_folder
 
 _DEFAULT_DEVICE = torch.device("cuda")

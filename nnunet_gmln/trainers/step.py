@@ -1,123 +1,118 @@
 """One training or validation step. Nothing in it waits for the device, so it can be recorded as a CUDA graph."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from torch import Tensor, nn
-from torch._dynamo.exc import TorchDynamoException
 
-from nnunet_gmln.architectures.ops.graphs import Replayed, TensorFunction
+from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
+from nnunet_gmln.runtime.paths import RunPath
 from nnunet_gmln.trainers.losses import confusion_counts
+from nnunet_gmln.trainers.optimisers import Muon
 
 MAX_GRADIENT_NORM = 12
 
 
-def precision_for(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+@dataclass(frozen=True)
+class Learner:
+    """What a step works with, on whichever path."""
+
+    network: nn.Module
+    loss: nn.Module
+    optimizer: torch.optim.Optimizer
+    labels: LabelManager
+    scaler: torch.GradScaler | None = None  # for fp16
+
+    @property
+    def skips_on_device(self) -> bool:
+        return getattr(self.optimizer, "_step_supports_amp_scaling", False)
 
 
 class Steps:
-    """`train` and `validate` take the images and then each head's target, all on the device."""
+    """A learner's steps on one path. Both take the images and then each head's target, all on the device."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        loss: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        labels: LabelManager,
-        *,
-        precision: torch.dtype,
-        report: Callable[[str], object],
-    ) -> None:
-        self._network, self._loss, self._optimizer, self._labels = network, loss, optimizer, labels
-        self._precision, self._report = precision, report
-        self._device = next(network.parameters()).device
-        self._forward: Callable[..., Any] = network
-        self._criterion: Callable[..., Tensor] = loss
-        self._statistics = list(network.buffers())
-        self._skips_on_device = getattr(optimizer, "_step_supports_amp_scaling", False)
-        self._rate = torch.zeros((), device=self._device)
-        self.scaler = torch.GradScaler(self._device.type, enabled=precision == torch.float16)
-        self.train: TensorFunction = self._train
-        self.validate: TensorFunction = self._validate
+    def __init__(self, learner: Learner, path: RunPath) -> None:
+        self._optimizer, self._path = learner.optimizer, path
+        self._rate = torch.zeros((), device=next(learner.network.parameters()).device)
+        # The recordings point at this, and nothing points back: they are freed the moment they are dropped.
+        eager = _EagerSteps(learner, path)
+        self._train: TensorFunction = eager.train
+        self._validate: TensorFunction = eager.validate
+        if path.graphs:
+            pool = torch.cuda.graph_pool_handle()
+            self._train, self._validate = Replayed(eager.train, pool), Replayed(eager.validate, pool)
 
-    def compile(self, *, with_loss: bool) -> None:
-        self._forward = torch.compile(self._network, dynamic=False)
-        if with_loss:
-            self._criterion = torch.compile(self._loss, dynamic=False)
-
-    def record_graphs(self) -> None:
-        if self._skips_on_device:
-            self.train = Replayed(self._train, self._report)
-        else:
-            self._report("Training is slower without a CUDA graph: it needs a fused optimiser.")
-        self.validate = Replayed(self._validate, self._report)
-
-    def set_learning_rate(self, rate: float) -> None:
-        # A recorded step reads the rate from the device.
-        value = self._rate.fill_(rate) if isinstance(self.train, Replayed) else rate
-        for group in self._optimizer.param_groups:
-            group["lr"] = value
-
-    def _train(self, images: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
+    def train(self, *batch: Tensor, rate: float | None = None) -> Sequence[Tensor]:
         """Returns the loss, and whether the step was skipped for not being finite."""
+        if rate is not None:
+            value = (
+                self._rate.fill_(rate) if self._path.graphs else rate
+            )  # a recording reads it from the device
+            for group in self._optimizer.param_groups:
+                group["lr"] = value
+        with self._path.in_form():
+            return self._train(*batch)
+
+    def validate(self, *batch: Tensor) -> Sequence[Tensor]:
+        """Returns the loss, `confusion_counts` and the logits."""
+        with self._path.in_form(), torch.no_grad():
+            return self._validate(*batch)
+
+
+class _EagerSteps:
+    def __init__(self, learner: Learner, path: RunPath) -> None:
+        self._learner, self._path = learner, path
+        self._device = next(learner.network.parameters()).device
+        self._forward: Callable[..., Any] = learner.network
+        self._criterion: Callable[..., Tensor] = learner.loss
+        if path.compile:
+            self._forward = torch.compile(learner.network, dynamic=False)
+            self._criterion = torch.compile(learner.loss, dynamic=False)
+        self._parameters = list(learner.network.parameters())
+        self._statistics = list(learner.network.buffers())
+        scales = path.precision == "fp16"
+        self._scaler = (scales and learner.scaler) or torch.GradScaler(self._device.type, enabled=scales)
+        if isinstance(learner.optimizer, Muon):
+            learner.optimizer.precision = torch.bfloat16 if path.precision == "bf16" else torch.float32
+
+    def train(self, images: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
+        optimizer = self._learner.optimizer
         statistics_before = [statistic.clone() for statistic in self._statistics]
-        loss = self._falling_back_to_eager(self._backward, images, targets)
-        parameters = [parameter for parameter in self._network.parameters() if parameter.grad is not None]
+        optimizer.zero_grad()
+        loss = self._logits_and_loss(images, targets)[1]
+        self._scaler.scale(loss).backward()
+        loss = loss.detach()
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if dist.is_initialized():
-            average_over_ranks(
-                [loss, *(parameter.grad for parameter in parameters if parameter.grad is not None)]
-            )
-        self.scaler.unscale_(self._optimizer)
-        skipped = ~(nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM) + loss).isfinite()
-        if self._skips_on_device:
-            self._optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
-        if self._skips_on_device or not skipped:
-            self._optimizer.step()
-        self.scaler.update()
+            average_over_ranks([loss, *gradients])
+        self._scaler.unscale_(optimizer)
+        norm = nn.utils.get_total_norm(gradients)
+        skipped = ~(norm + loss).isfinite()
+        # One layer's NaN is kept from the others, so that a trial can name it.
+        nn.utils.clip_grads_with_norm_(self._parameters, MAX_GRADIENT_NORM, norm.nan_to_num(0, 0))
+        if self._learner.skips_on_device:
+            optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
+        if self._learner.skips_on_device or not skipped:
+            optimizer.step()
+        self._scaler.update()
         for statistic, before in zip(self._statistics, statistics_before, strict=True):
             statistic.copy_(before.where(skipped, statistic))
         return loss, skipped
 
-    def _backward(self, images: Tensor, targets: Sequence[Tensor]) -> Tensor:
-        self._optimizer.zero_grad()
-        _, loss = self._logits_and_loss(images, targets)
-        self.scaler.scale(loss).backward()
-        return loss.detach()
-
-    @torch.no_grad()
-    def _validate(self, images: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the loss and `confusion_counts`."""
-        logits, loss = self._falling_back_to_eager(self._logits_and_loss, images, targets)
-        return loss, confusion_counts(logits, targets[0], self._labels)
+    def validate(self, images: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, loss = self._logits_and_loss(images, targets)
+        return loss, confusion_counts(logits, targets[0], self._learner.labels), logits
 
     def _logits_and_loss(self, images: Tensor, targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        with self._autocast():
+        with self._path.autocast(self._device):
             outputs = self._forward(images)
         if isinstance(outputs, Tensor):
             return outputs, self._criterion(outputs.float(), targets[0])
         return outputs[0], self._criterion([output.float() for output in outputs], list(targets))
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        if self._precision == torch.float32:
-            return nullcontext()
-        return torch.autocast(self._device.type, self._precision, cache_enabled=False)
-
-    def _falling_back_to_eager(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return function(*arguments)
-        except TorchDynamoException as error:
-            self._report(
-                f"Training goes on without torch.compile, which is slower. Compiling failed: {error}"
-            )
-            self._forward, self._criterion = self._network, self._loss
-            return function(*arguments)
 
 
 def average_over_ranks(tensors: Iterable[Tensor]) -> None:

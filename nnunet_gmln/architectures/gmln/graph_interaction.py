@@ -43,7 +43,9 @@ class ModalityStem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         z = self.encoders(x)
-        fusion = self.fusion.weight.unflatten(1, (x.shape[-1], -1)).expand(len(x), -1, -1, -1)  # [B, out, M, 16]
+        fusion = self.fusion.weight.unflatten(1, (x.shape[-1], -1)).expand(
+            len(x), -1, -1, -1
+        )  # [B, out, M, 16]
         if self.graph is not None:
             edges = self.graph(z.average())
             fusion = fusion + (fusion[:, :, :, None] * edges[:, None]).sum(2)  # eq. 10-11

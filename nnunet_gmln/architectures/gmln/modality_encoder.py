@@ -72,7 +72,9 @@ class ModalityEncoders(_EachModality):
         ]
         norm: Any = self[0].norm
         by_branch = zip(y, *self._norms_by_branch(), strict=True)
-        normalised, averages = zip(*(branch.norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True)
+        normalised, averages = zip(
+            *(branch.norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True
+        )
         return ModalityFeatures([*y, *normalised], list(averages), *self._identity_beside_residual())
 
     @ops.once_per_weights
@@ -83,7 +85,9 @@ class ModalityEncoders(_EachModality):
 
     @ops.once_per_weights
     def _norms_by_branch(self) -> list[tuple[Tensor, ...]]:
-        return [p.view(len(self), _BRANCHES, -1).transpose(0, 1).flatten(1).unbind() for p in self.joined("norm")]
+        return [
+            p.view(len(self), _BRANCHES, -1).transpose(0, 1).flatten(1).unbind() for p in self.joined("norm")
+        ]
 
     @ops.once_per_weights
     def _identity_beside_residual(self) -> tuple[Tensor, Tensor]:

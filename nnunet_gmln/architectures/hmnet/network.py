@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops

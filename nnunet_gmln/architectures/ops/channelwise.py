@@ -62,7 +62,11 @@ def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False) -> Te
     if uses_cpu_kernels(x):
         return _affine_by_batch_norm(_in_rows(x), scale, shift, relu).view(x.shape)
     operands = over_voxels(shift, x), x, over_voxels(scale, x)
-    y = torch.addcmul(*operands).to(x.dtype) if is_traced() else torch.addcmul(*operands, out=x.new_empty(x.shape))
+    y = (
+        torch.addcmul(*operands).to(x.dtype)
+        if is_traced()
+        else torch.addcmul(*operands, out=x.new_empty(x.shape))
+    )
     return y.relu_() if relu else y
 
 
@@ -95,7 +99,9 @@ def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
                 slab, other_slab, one, None, None, zero, one, True, 0.0, [False, True, True]
             )
             by_slab += [totals, products]
-    return torch.stack(by_slab).view(len(x), -1, 2, len(one) // channels, channels).sum((1, 3)).transpose(0, 1)
+    return (
+        torch.stack(by_slab).view(len(x), -1, 2, len(one) // channels, channels).sum((1, 3)).transpose(0, 1)
+    )
 
 
 def _affine_by_batch_norm(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:

@@ -116,5 +116,3 @@ def blocked_conv(
         activation=activation,
     )
     return y[:, :depth, :height, :width]
-
-

@@ -27,7 +27,9 @@ def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, str
         together = gcd(channels, _ONEDNN_GROUP_WIDTH if form == "cpu" else _CUDNN_GROUP_WIDTH)
         if form == "cpu" and not torch.is_grad_enabled():
             together = 1
-        return conv(x, merge_groups(weight, channels, together), bias, stride=stride, groups=channels // together)
+        return conv(
+            x, merge_groups(weight, channels, together), bias, stride=stride, groups=channels // together
+        )
     return y if bias is None else y + as_bias(bias, x.dtype)
 
 
@@ -49,7 +51,9 @@ class _OnCpu(torch.autograd.Function):
             channels_first(gradient), channels_first(x), kernel, None, [ctx.stride] * 3, [1] * 3, [1] * 3,
             False, [0] * 3, channels // together, [ctx.stride > 1, True, False],
         )  # fmt: skip
-        of_weight = of_kernel.unflatten(0, (-1, together)).diagonal(0, 1, 2).movedim(-1, 1).reshape(weight.shape)
+        of_weight = (
+            of_kernel.unflatten(0, (-1, together)).diagonal(0, 1, 2).movedim(-1, 1).reshape(weight.shape)
+        )
         if ctx.stride > 1:
             return of_x.movedim(1, -1), of_weight, None
         return conv(gradient, weight.flip(2, 3, 4), groups=channels), of_weight, None

@@ -44,7 +44,9 @@ def _matrix(axis: _Axis, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 
 @partial(once_per_shapes, kept=64)
-def _bags(axis: _Axis, transposed: bool, count: int, between: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _bags(
+    axis: _Axis, transposed: bool, count: int, between: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """For each row of the result, the rows of the source that it adds up, and their weights."""
     matrix = _matrix(axis, torch.device("cpu"), dtype)
     matrix, taps, result_taps = (matrix.T, 1, axis.taps) if transposed else (matrix, axis.taps, 1)
@@ -63,7 +65,9 @@ class _Sparse(torch.autograd.Function):
         ctx.axis, ctx.transposed = axis, transposed
         count, _, between, _, width = x.shape
         rows, weights = _bags(axis, transposed, count, between, x.dtype)
-        y = F.embedding_bag(rows, x.detach().contiguous().view(-1, width), mode="sum", per_sample_weights=weights)
+        y = F.embedding_bag(
+            rows, x.detach().contiguous().view(-1, width), mode="sum", per_sample_weights=weights
+        )
         return y.view(count, -1, between, axis.taps if transposed else 1, width)
 
     @staticmethod

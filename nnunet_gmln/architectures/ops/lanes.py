@@ -40,7 +40,9 @@ class Lanes:
         """A convolution in each lane. The results of all last convolutions have the same block."""
         # A CPU reads single voxels fastest, but is slow to give their gradients.
         block = COLUMN if self.block == VOXEL and (is_last or torch.is_grad_enabled()) else self.block
-        values = blocked_conv(self.values, weight, bias, self.block, block, groups=self.count, activation="relu")
+        values = blocked_conv(
+            self.values, weight, bias, self.block, block, groups=self.count, activation="relu"
+        )
         return Lanes(values, self.count, block)
 
     def norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", Tensor]:
@@ -80,7 +82,9 @@ def _mix_by_slice(volumes: list[Tensor], weights: Tensor, offsets: Tensor) -> Te
     depth = volumes[0].shape[1]
     matrices = weights[:, :, None].expand(-1, -1, depth, -1, -1).flatten(1, 2).mT.unbind()
     slices = [volume.flatten(2, 3).flatten(0, 1) for volume in volumes]
-    mixed = torch.baddbmm(offsets[:, None].expand(-1, depth, -1).flatten(0, 1)[:, None], slices[0], matrices[0])
+    mixed = torch.baddbmm(
+        offsets[:, None].expand(-1, depth, -1).flatten(0, 1)[:, None], slices[0], matrices[0]
+    )
     for values, matrix in zip(slices[1:], matrices[1:], strict=True):
         mixed.baddbmm_(values, matrix)
     return mixed

@@ -120,7 +120,9 @@ class _Normalise(torch.autograd.Function):
         both = torch.stack([of_weight, of_bias])
         along_z, offset = (both * scale).mean(-1, keepdim=True) / -ctx.voxels
         slope = along_z * precision
-        offset = torch.addcmul(offset, slope, mean, value=-1).add(of_average.view_as(scale), alpha=1 / ctx.voxels)
+        offset = torch.addcmul(offset, slope, mean, value=-1).add(
+            of_average.view_as(scale), alpha=1 / ctx.voxels
+        )
         of_x = affine(x, slope.expand_as(scale).flatten(1), offset.flatten(1))
         add_scaled_(of_x, gradient, scale.flatten(1))
         return of_x, *both.sum(1).flatten(1), None, None, None, None

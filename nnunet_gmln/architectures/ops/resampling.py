@@ -46,7 +46,9 @@ def double_then_conv(x: Tensor, weight: Tensor, bias: Tensor, *, activation: Act
     """A replicate-padded 3^3 convolution of upsample(x, 2), packed: [B, D, H, W, 8, out]."""
     for axis in (1, 2, 3):
         x = torch.cat([x.narrow(axis, 0, 1), x, x.narrow(axis, -1, 1)], axis)
-    y = conv(x, fold_doubling(weight, "interpolated"), as_bias(bias, x.dtype, 8), padding=0, activation=activation)
+    y = conv(
+        x, fold_doubling(weight, "interpolated"), as_bias(bias, x.dtype, 8), padding=0, activation=activation
+    )
     return y.unflatten(-1, (8, -1))
 
 

@@ -17,14 +17,16 @@ import psutil
 import torch
 from nnunetv2.utilities.utils import get_filenames_of_train_images_and_targets
 
-from nnunet_gmln import acceleration, workspace
+from nnunet_gmln import workspace
 from nnunet_gmln.brats.phantoms import write_phantoms
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.experiments.benchmark.prediction import time_prediction
 from nnunet_gmln.experiments.commands import run
 from nnunet_gmln.files import write_json
-from nnunet_gmln.hardware import device_name
 from nnunet_gmln.plans_templates.derive import derive_plans, read_plans
+from nnunet_gmln.runtime.hardware import device_name
+from nnunet_gmln.runtime.paths import VARIABLE
+from nnunet_gmln.runtime.verdicts import CACHE_VARIABLE
 
 BASELINE = "nnUNetTrainer"
 RESULT_FORMAT = 1
@@ -74,10 +76,11 @@ def benchmark(setup: Setup, report: Callable[[str], object]) -> dict[str, Any]:
         results = {}
         for trainer in (BASELINE, *setup.trainers):
             report(f"Timing {trainer}")
-            # An empty compiler cache makes every start a cold one.
+            # Empty caches make every start a cold one.
             cold = environment | {
                 "TORCHINDUCTOR_CACHE_DIR": str(scratch / trainer),
                 "TRITON_CACHE_DIR": str(scratch / trainer),
+                CACHE_VARIABLE: str(scratch / trainer),
             }
             job = asdict(setup) | {
                 "trainer": trainer,
@@ -153,8 +156,6 @@ def _machine(device: torch.device) -> dict[str, Any]:
         "versions": {package: version(package) for package in ("nnunet-gmln", "nnunetv2", "torch")}
         | {"python": platform.python_version(), "cuda": torch.version.cuda},
         "environment": {
-            k: v
-            for k, v in os.environ.items()
-            if k in (acceleration.VARIABLE, "nnUNet_compile", "nnUNet_n_proc_DA")
+            k: v for k, v in os.environ.items() if k in (VARIABLE, "nnUNet_compile", "nnUNet_n_proc_DA")
         },
     }

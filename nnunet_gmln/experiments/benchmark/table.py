@@ -1,6 +1,7 @@
 """The benchmark's figures as rows of text, each beside its ratio to stock nnU-Net."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 _ROWS = (  # key, title, unit
     ("parameters", "parameters (M)", 1e6),
@@ -30,6 +31,26 @@ def table_rows(results: Mapping[str, Mapping[str, float]]) -> Iterator[list[str]
                 _cell(figures[key], stock, unit) if key in figures else "" for figures in results.values()
             ]
             yield [title, *cells]
+
+
+def as_markdown(measured: Mapping[str, Any]) -> str:
+    """All that a bug report needs. It names no folder and no case."""
+    machine, setup, results = measured["machine"], measured["setup"], measured["results"]
+    header = ["(stock / this)", *results]
+    rows = [header, ["---", *["--:"] * len(results)], *table_rows(results)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    facts = [
+        f"Device: {machine['device']}. CPU: {machine['cpu']}. Memory: {machine['memory_bytes'] / 2**30:.0f} GiB.",
+        f"System: {machine['platform']}. {_listed(machine['versions'] | machine['environment'])}.",
+        f"Setup: {_listed({key: value for key, value in setup.items() if key not in ('dataset', 'trainers')})}.",
+        *(f"{name}: {line}" for name, figures in results.items() for line in figures["paths"]),
+    ]
+    lines = (" | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join([*(f"- {fact}" for fact in facts), "", *(f"| {line} |" for line in lines)])
+
+
+def _listed(facts: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in facts.items())
 
 
 def _cell(value: float, stock: float, unit: float) -> str:

@@ -16,13 +16,17 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_gmln.architectures.cost import count_cost
 from nnunet_gmln.files import write_json
-from nnunet_gmln.hardware import peak_memory, synchronize
+from nnunet_gmln.runtime import inference
+from nnunet_gmln.runtime.hardware import peak_memory, synchronize
+from nnunet_gmln.trainers.fast import FastTrainer
 
 _SECONDS_PER_MEASUREMENT = 2
+_STEPS_OF_A_RUN = 1000 * 250
+_TILES_OF_A_JOB = 250 * 64
 _LOADER_WARM_UP, _LOADER_BATCHES = 12, 30
 
 
-def measure(job: dict[str, Any]) -> dict[str, float]:
+def measure(job: dict[str, Any]) -> dict[str, Any]:
     device = torch.device(job["device"])
     torch.set_num_threads(1 if device.type == "cuda" else os.cpu_count() or 1)  # as nnUNetv2_train does
     torch.backends.cudnn.benchmark = True
@@ -33,6 +37,8 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
     trainer.num_epochs, trainer.num_iterations_per_epoch = job["epochs"], job["steps"]
     trainer.num_val_iterations_per_epoch = max(1, job["steps"] // 5)
 
+    # The path is that of a whole training run, whose trial then counts towards the cold start.
+    trainer.steps_to_come = lambda: _STEPS_OF_A_RUN
     epoch_ends: list[float] = []
     batches: list[Any] = []
     end_epoch, train_step = trainer.on_epoch_end, trainer.train_step
@@ -49,18 +55,25 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
     trainer.run_training()
 
     trainer.network.train()
+    for _ in range(5 if device.type == "cuda" else 0):  # the graphs were freed when training ended
+        train_step(batches[0])
     step = _median_seconds(lambda: train_step(batches[0]), device)
     memory = trainer.peak_memory() if hasattr(trainer, "peak_memory") else peak_memory(device)
 
     trainer.set_deep_supervision_enabled(False)
     network = getattr(trainer.network, "_orig_mod", trainer.network).eval()  # prediction does not compile
     tile = batches[0]["data"][:1].to(device)
+    cost = count_cost(network, tile.shape[1:], "gpu" if device.type == "cuda" else "cpu")
+    paths: list[str] = []
+    if isinstance(trainer, FastTrainer):
+        paths.append(trainer.path_in_words)
+        inference.attach(network, paths.append).expect(_TILES_OF_A_JOB)
     with torch.inference_mode(), torch.autocast("cuda") if device.type == "cuda" else nullcontext():
-        for _ in range(5 if device.type == "cuda" else 1):
+        for _ in range(5 if device.type == "cuda" else 2):
             network(tile)
         tile_seconds = _median_seconds(lambda: network(tile), device)
-    cost = count_cost(network, tile.shape[1:])
     return {
+        "paths": [line for line in paths if " runs as " in line],
         "parameters": cost.parameters,
         "multiply_accumulates": cost.multiply_accumulates,
         "step_seconds": step,

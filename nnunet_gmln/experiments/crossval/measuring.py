@@ -16,7 +16,7 @@ def measure_validation(fold: Path) -> None:
     """The log's own times include waiting for masks to be written, which hides a fast network."""
     from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-    from nnunet_gmln.hardware import device_name, peak_memory
+    from nnunet_gmln.runtime.hardware import device_name, peak_memory
 
     predict = nnUNetPredictor.predict_sliding_window_return_logits
     trains = not (fold / FINAL_CHECKPOINT).exists()

@@ -14,8 +14,9 @@ from nnunet_gmln.brats.names import patient_of
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.brats.splits import FOLDS, Splits, split_by_patient, split_like_nnunet
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.experiments.crossval.processes import Worker, last_line, usable_cores
+from nnunet_gmln.experiments.crossval.processes import Worker, usable_cores
 from nnunet_gmln.files import read_json, write_json
+from nnunet_gmln.processes import last_line
 
 SPLITS_FILE = "splits_final.json"
 _STOCK_PREPROCESSORS = 4  # for 3d_fullres, where memory is the limit

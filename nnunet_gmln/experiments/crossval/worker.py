@@ -3,18 +3,16 @@
 import multiprocessing
 import os
 import sys
-import threading
-from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-import psutil
+from nnunet_gmln.processes import end_with_parent
 
 FOLD_VARIABLE = "NNUNET_GMLN_FOLD_FOLDER"
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()  # which holds the fold's lock
     sys.argv = sys.argv[1:]
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdigit():  # `nnUNetv2_train -device cpu` would start a thread for every core of the machine
@@ -25,15 +23,6 @@ def main() -> None:
 
         measure_validation(Path(os.environ[FOLD_VARIABLE]))
     command()
-
-
-def _end_with_parent() -> None:
-    """The parent holds the fold's lock, and the other end of standard input."""
-    os.read(0, 1)
-    this = psutil.Process()
-    for process in (*this.children(recursive=True), this):
-        with suppress(psutil.Error):
-            process.kill()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnunet_gmln.runtime.threads import use_one_thread
 from nnunet_gmln.trainers.data.augmentation import Augmentation, Drawn
 from nnunet_gmln.trainers.data.cache import CaseCache
 from nnunet_gmln.trainers.data.sampling import PatchSampler
@@ -36,8 +37,10 @@ class DeviceLoader:
         self._cache, self._sampler, self._augmentation, self._targets = cache, sampler, augmentation, targets
         readers = _READERS[cache.device.type]
         # Pinning memory in a new thread would otherwise open a context on GPU 0.
-        choose_device = (lambda: torch.cuda.set_device(cache.device)) if cache.device.type == "cuda" else None
-        self._readers = ThreadPoolExecutor(readers, initializer=choose_device)
+        prepare = (
+            (lambda: torch.cuda.set_device(cache.device)) if cache.device.type == "cuda" else use_one_thread
+        )
+        self._readers = ThreadPoolExecutor(readers, initializer=prepare)
         self._ahead = sampler.batch_size + 2 * readers
         self._pending: deque[Future[_Sample]] = deque()
         self._seed: Sequence[int] = (0,)

@@ -13,7 +13,7 @@ from nnunet_gmln.errors import InputError
 GB = 2**30
 
 _SMALLEST_HOST_RESERVE = 4 * GB
-_SMALLEST_DEVICE_RESERVE = 2 * GB
+_SMALLEST_DEVICE_RESERVE = 8 * GB  # nnU-Net plans a run to fit this
 _CGROUP_FILES = (  # mount, limit, usage, and the keys of memory.stat for file cache that can be dropped
     ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
     (
@@ -45,10 +45,10 @@ def spare_host_bytes(system_root: Path = Path("/")) -> float:
     return min(limit - used - max(_SMALLEST_HOST_RESERVE, limit / 4) for limit, used in limits)
 
 
-def spare_device_bytes(device: torch.device) -> float:
-    """What is free once training runs, less room for validation steps and augmentation."""
+def spare_device_bytes(device: torch.device, cached: int) -> float:
+    """What can be taken now and leave room for another run to start. Negative once that room is gone."""
     free, _ = torch.cuda.mem_get_info(device)
-    return free - max(_SMALLEST_DEVICE_RESERVE, torch.cuda.memory_reserved(device) / 2)
+    return free - max(_SMALLEST_DEVICE_RESERVE, torch.cuda.memory_reserved(device) - cached)
 
 
 def _cgroup_limits(system_root: Path) -> Iterator[tuple[int, int]]:

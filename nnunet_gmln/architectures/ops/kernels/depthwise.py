@@ -61,7 +61,10 @@ def weight_gradient_kernel(
 ):  # fmt: skip
     count = y_d * y_h * y_w
     x, gradient = sample_of(x, x_d * x_h * x_w, width), sample_of(gradient, count, width)
-    part, tap = tl.program_id(0) // 27, tl.program_id(0) % 27  # a part's taps run together and share the cache
+    part, tap = (
+        tl.program_id(0) // 27,
+        tl.program_id(0) % 27,
+    )  # a part's taps run together and share the cache
     channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     along_d, along_h, along_w = tap_offsets(tap)
     total = tl.zeros((VOXELS, CHANNELS), tl.float32)

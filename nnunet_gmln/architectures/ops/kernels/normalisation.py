@@ -65,7 +65,9 @@ def group_sums(sums, sample, parts, channels, inside, width, PARTS: tl.constexpr
     rows = tl.arange(0, PARTS)
     first = sums + ((sample * parts + rows) * 2 * width)[:, None] + channels[None, :]
     mask = (rows < parts)[:, None] & inside[None, :]
-    return tl.sum(tl.load(first, mask=mask, other=0.0), 0), tl.sum(tl.load(first + width, mask=mask, other=0.0), 0)
+    return tl.sum(tl.load(first, mask=mask, other=0.0), 0), tl.sum(
+        tl.load(first + width, mask=mask, other=0.0), 0
+    )
 
 
 @triton.jit
@@ -164,7 +166,9 @@ def _sums(x: Tensor, gradient: Tensor | None, relu_lines: Tensor | None) -> Tens
     return sums
 
 
-def _empty_coefficients(sums: Tensor, weight: Tensor, bias: Tensor, groups: int, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_coefficients(
+    sums: Tensor, weight: Tensor, bias: Tensor, groups: int, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, width = len(sums), len(weight)
     return sums.new_empty(batch, 2, width), sums.new_empty(batch, width), sums.new_empty(batch, groups, 2)
 
@@ -203,7 +207,9 @@ def _gradient_coefficients(
 
 
 @torch.library.custom_op("nnunet_gmln::norm_pass", mutates_args=())
-def _pass(x: Tensor, gradient: Tensor | None, lines: Tensor, gradient_lines: Tensor | None, relu: bool) -> Tensor:
+def _pass(
+    x: Tensor, gradient: Tensor | None, lines: Tensor, gradient_lines: Tensor | None, relu: bool
+) -> Tensor:
     """The norm's result, or the gradient of x."""
     result, (batch, count, width, channels) = torch.empty_like(x), _sizes(x)
     pass_kernel[triton.cdiv(count, TILE_VOXELS), triton.cdiv(width, channels), batch](
@@ -227,7 +233,9 @@ class Normalise(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.count, ctx.eps, ctx.relu = _sizes(x)[1], eps, relu
-        lines, averages, statistics = _coefficients(_sums(x, None, None), weight, bias, groups, ctx.count, eps)
+        lines, averages, statistics = _coefficients(
+            _sums(x, None, None), weight, bias, groups, ctx.count, eps
+        )
         variances = statistics[..., 1]
         ctx.save_for_backward(x, lines, statistics)
         ctx.mark_non_differentiable(variances)
@@ -235,7 +243,9 @@ class Normalise(torch.autograd.Function):
         return _pass(x, None, lines, None, relu), averages, variances
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, of_averages: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, gradient: Tensor, of_averages: Tensor | None, _: None
+    ) -> tuple[Tensor | None, ...]:
         x, lines, statistics = ctx.saved_tensors
         gradient = gradient.contiguous()
         sums = _sums(x, gradient, lines if ctx.relu else None)

@@ -25,14 +25,18 @@ def tile_voxels(tile, VOXELS: tl.constexpr):
 @triton.jit
 def load_tile(pointer, voxels, inside, channels, width):
     mask = inside[:, None] & (channels < width)[None, :]
-    return tl.load(pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], mask=mask, other=0.0).to(tl.float32)
+    return tl.load(
+        pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], mask=mask, other=0.0
+    ).to(tl.float32)
 
 
 @triton.jit
 def store_tile(pointer, voxels, inside, channels, width, tile):
     mask = inside[:, None] & (channels < width)[None, :]
     tl.store(
-        pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], tile.to(pointer.dtype.element_ty), mask=mask
+        pointer + voxels[:, None].to(tl.int64) * width + channels[None, :],
+        tile.to(pointer.dtype.element_ty),
+        mask=mask,
     )
 
 

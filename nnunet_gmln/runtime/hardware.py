@@ -3,7 +3,9 @@
 import platform
 import re
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -27,6 +29,20 @@ def device_name(device: torch.device) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.is_file() else None
     return f"{model[1] if model else platform.processor()}, {psutil.cpu_count()} cores"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than single precision, on some processors a hundred times."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    return platform.machine().lower() not in ("x86_64", "amd64") or torch.cpu._is_avx512_bf16_supported()
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton's kernels and CUDA graphs go to the current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def peak_memory(device: torch.device) -> int:

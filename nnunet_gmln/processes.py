@@ -1,0 +1,31 @@
+"""Child processes that leave nothing behind."""
+
+import os
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def end_with_parent() -> None:
+    """Ends this process and its children when standard input closes; the parent holds the other end."""
+
+    def wait() -> None:
+        os.read(0, 1)
+        kill_tree(os.getpid())
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in (*root.children(recursive=True), root):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def last_line(log: Path) -> str:
+    lines = log.read_text(errors="replace").strip().splitlines() if log.is_file() else []
+    return lines[-1].strip() if lines else "no output"

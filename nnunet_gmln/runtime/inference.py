@@ -1,0 +1,158 @@
+"""Prediction on the fastest path that has proved itself, for our predictor and for nnU-Net's."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import chain
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnunet_gmln.runtime.choice import Report, choose
+from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
+from nnunet_gmln.runtime.hardware import on_device
+from nnunet_gmln.runtime.paths import SINGLE, RunPath
+from nnunet_gmln.runtime.runner import Runner
+from nnunet_gmln.runtime.setup import prepare_process
+from nnunet_gmln.runtime.workload import Workload
+
+_FEWEST_TILES = 8  # of a job that has not said how long it is: one tile's mirrors
+
+
+class Inference:
+    """Gives single-precision logits for networks that differ only in their weights, such as folds.
+
+    A job that runs past the length it was expected to have is taken to be half done, and chooses again.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        self._runner: Runner[_Forward] | None = None
+        self._shape: Hashable = None
+        self._tiles = self._chosen_until = 0
+        self._expected = _FEWEST_TILES
+        self._said: set[str] = set()
+
+    def expect(self, tiles: int) -> None:
+        """At least this many more tiles will come."""
+        self._expected = self._tiles + tiles
+
+    def stop(self) -> None:
+        self._runner = None
+
+    @torch.inference_mode()
+    def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
+        with on_device(images.device):
+            workload = Tiles(network, images)
+            runner = self._runner_for(workload)
+            logits = workload.logits.get(runner.path)  # a trial in this process has done the work already
+            if logits is None:
+                logits = runner.run(lambda forward: forward(network, images))
+            self._tiles += len(images)
+            if runner.path.precision == "fp32" or logits.isfinite().all():
+                return logits
+            self._say("overflow", f"Tiles that overflow in {runner.path.precision} are done again in fp32.")
+            return torch.cat([_Forward(SINGLE)(network, tile[None]) for tile in images])
+
+    def _runner_for(self, workload: "Tiles") -> Runner["_Forward"]:
+        shape = workload.images.shape, workload.device
+        if shape != self._shape:
+            self._shape, self._runner = shape, None
+        if self._runner is None or max(self._tiles + 1, self._expected / 2) > self._chosen_until:
+            prepare_process(workload.device)
+            remaining = max(self._expected - self._tiles, self._tiles, 1)
+            self._chosen_until = self._tiles + remaining
+            choice = choose(workload, remaining / len(workload.images), self._report)
+            if self._runner is None or str(choice.paths[0]) not in self._said:
+                self._runner = Runner(choice, _Forward, self._report)
+            self._say(str(choice.paths[0]), f"Prediction runs as {choice.paths[0]}: {choice.reason}.")
+        return self._runner
+
+    def _say(self, subject: str, line: str) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            self._report(line)
+
+
+class Tiles(Workload):
+    trains = False
+
+    def __init__(self, network: nn.Module, images: Tensor) -> None:
+        super().__init__(network, images)
+        self.logits: dict[RunPath, Tensor] = {}
+
+    def probe(self, path: RunPath) -> "_TilesProbe":
+        return _TilesProbe(self, path)
+
+
+class _TilesProbe:
+    def __init__(self, tiles: Tiles, path: RunPath) -> None:
+        self._tiles, self._path, self._forward = tiles, path, _Forward(path)
+
+    def warm_up(self) -> Tensor:
+        return self._forward(self._tiles.network, -self._tiles.images)
+
+    def results(self) -> dict[str, Tensor]:
+        logits = self._tiles.logits[self._path] = self._forward(self._tiles.network, self._tiles.images)
+        return {"the logits": logits}
+
+
+class _Forward:
+    """One path's compiled code and recordings. A recording follows weights that are loaded in place."""
+
+    def __init__(self, path: RunPath) -> None:
+        self._path = path
+        self._call: Callable[..., Any] = torch.compile(_call, dynamic=False) if path.compile else _call
+        self._pool = torch.cuda.graph_pool_handle() if path.graphs else None
+        self._recordings: dict[nn.Module, tuple[Hashable, TensorFunction]] = {}
+
+    @torch.inference_mode()
+    def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
+        function: TensorFunction = partial(self._call, _own_forward(network))
+        if self._path.graphs:
+            addresses = tuple(tensor.data_ptr() for tensor in chain(network.parameters(), network.buffers()))
+            if network not in self._recordings or self._recordings[network][0] != addresses:
+                self._recordings[network] = addresses, Replayed(function, self._pool)
+            function = self._recordings[network][1]
+        with self._path.in_form(), self._path.autocast(images.device):
+            return function(images)[0]
+
+
+def _own_forward(network: nn.Module) -> Callable[[Tensor], Any]:
+    is_attached = isinstance(vars(network).get("forward"), _AttachedForward)
+    return MethodType(type(network).forward, network) if is_attached else network
+
+
+def _call(forward: Callable[[Tensor], Tensor], images: Tensor) -> Sequence[Tensor]:
+    # nnU-Net's predictor stops at an infinite logit, but takes NaN for background.
+    return [forward(images).float().nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=torch.inf)]
+
+
+class _AttachedForward:
+    def __init__(self, network: nn.Module, report: Report = print) -> None:
+        self._network, self.inference = network, Inference(report)
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
+        return _AttachedForward, (self._network,)
+
+    def __call__(self, images: Tensor) -> Any:
+        network = self._network
+        many_heads = getattr(getattr(network, "decoder", None), "deep_supervision", False)
+        predicts = not (torch.compiler.is_compiling() or network.training or many_heads)
+        if predicts and torch.is_inference_mode_enabled() and images.device.type in ("cpu", "cuda"):
+            return self.inference(network, images)
+        return type(network).forward(network, images)
+
+
+def attach(network: nn.Module, report: Report = print) -> Inference:
+    """nnU-Net's predictor only ever calls the network, so the choice of a path is put in front of `forward`."""
+    forward = vars(network)["forward"] = _AttachedForward(network, report)
+    return forward.inference
+
+
+def detach(network: nn.Module) -> nn.Module:
+    if isinstance(forward := vars(network).get("forward"), _AttachedForward):
+        forward.inference.stop()
+        del network.forward
+    return network
