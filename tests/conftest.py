@@ -12,6 +12,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_verdicts(tmp_path_factory):
+    os.environ["NNUNET_GMLN_CACHE"] = str(tmp_path_factory.mktemp("verdicts"))
+
+
 @pytest.fixture(scope="session")
 def shared_lab(tmp_path_factory):
     from tests.lab import Lab

@@ -40,7 +40,7 @@ def trial_rows(
     prepare_process(device)
     wanted = [parse_words(text, "--only") for text in only]
     for network in NETWORKS:
-        for job, workload in _workloads(network, device, patch_size):
+        for job, workload in workloads(network, device, patch_size):
             for word, reason in ruled_out(workload).items():
                 if any(word in words for words in wanted):
                     raise InputError(f"--only names {word}, but {reason}.")
@@ -52,7 +52,7 @@ def trial_rows(
                 yield Row(network, job, path, outcome, path == choice.paths[0])
 
 
-def _workloads(name: str, device: torch.device, patch_size: Sequence[int]) -> Iterator[tuple[str, Workload]]:
+def workloads(name: str, device: torch.device, patch_size: Sequence[int]) -> Iterator[tuple[str, Workload]]:
     torch.manual_seed(0)
     network = NETWORKS[name](4, 3).to(device)
     images = F.interpolate(torch.randn(2, 4, 12, 12, 12), list(patch_size), mode="trilinear").to(device) * 2

@@ -46,7 +46,7 @@ def reference_from(exact: Results, rounded: Sequence[Results]) -> Reference:
     reference = {}
     for name, value in exact.items():
         size, noise = _size(value), max((_size(other[name] - value) for other in rounded), default=0)
-        share = _OUTPUT_SHARE if name.endswith(("logits", "loss")) else _GRADIENT_SHARE
+        share = _OUTPUT_SHARE if name.endswith(("output", "loss")) else _GRADIENT_SHARE
         reference[name] = (
             value,
             share * size + noise * (_NOISE_FACTOR if size > noise else _FACTOR_WITHOUT_SIGNAL),

@@ -35,7 +35,7 @@ class _Prospect(NamedTuple):
 
 # Each is tried on top of the best path so far. Graphs come early, so that launches do not blur the other times.
 _PROSPECTS = {
-    "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0.05, 600)),
+    "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0.01, 600)),
     "cuda": (
         _Prospect("bf16", 0.5, 10),
         _Prospect("fp16", 0.5, 10),
@@ -116,7 +116,7 @@ class Search:
         with self._cleanup:
             self._cleanup.callback(self._trial.close)
             for path in only:
-                self._try(path, _Prospect("", 1, 600))
+                self._try(path, _Prospect("", 1, 600 if path.compile else 30))
             if not only:
                 self._improve()
         paths = self._ranking(self._stored_paths())
@@ -125,12 +125,15 @@ class Search:
     def _improve(self) -> None:
         considered: list[RunPath] = []
         for prospect in self._prospects():
-            candidate = self._improved(self._ranking(considered)[0], prospect.word)
+            best = self._ranking([SINGLE, *considered])[0]
+            candidate = self._improved(best, prospect.word)
             if candidate is not None and self._is_worth_trying(candidate, prospect):
-                self._try(self._workload.plain, prospect)  # if it fails, there is another path to improve
-                candidate = self._improved(self._ranking(considered)[0], prospect.word)
-                if candidate is not None:
-                    self._try(candidate, prospect)
+                self._try(self._workload.plain, prospect)
+                if (
+                    self._ranking([SINGLE, *considered])[0] != best
+                ):  # the plain path is not the one to build on
+                    return self._improve()
+                self._try(candidate, prospect)
             considered += [candidate] if candidate else []
 
     def _prospects(self) -> Iterator[_Prospect]:

@@ -95,7 +95,7 @@ class _TilesProbe:
 
     def results(self) -> dict[str, Tensor]:
         logits = self._tiles.logits[self._path] = self._forward(self._tiles.network, self._tiles.images)
-        return {"the logits": logits}
+        return {"the output": logits}
 
 
 class _Forward:

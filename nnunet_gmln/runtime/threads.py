@@ -7,6 +7,7 @@ idle team of threads is kept for as long as this process has to queue for cores.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -41,27 +42,47 @@ def _openmp() -> Any:
 
 
 def _watch() -> None:
-    dismissal: Event | None = None
-    queued, looked, crowded = _seconds_queued(), monotonic(), 0.0
+    watcher = _Watcher(monotonic, _seconds_queued, _start_idle_team)
     while True:
         sleep(_SECONDS_BETWEEN_LOOKS)
-        before, queued = queued, _seconds_queued()
-        interval, looked = monotonic() - looked, monotonic()
-        if before is None or queued is None or queued - before > _CROWDED * interval:
-            crowded = looked
-            if dismissal is None:
-                dismissal = Event()
-                Thread(target=_keep_idle_team, args=(dismissal,), daemon=True).start()
-        elif dismissal is not None and looked - crowded > _CALM_SECONDS:
-            dismissal.set()
-            dismissal = None
+        watcher.look()
 
 
-def _keep_idle_team(dismissal: Event) -> None:
+class _Watcher:
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        queued: Callable[[], float | None],
+        start_team: Callable[[Event], object],
+    ) -> None:
+        self._clock, self._queued, self._start_team = clock, queued, start_team
+        self._last_look, self._last_queued, self._last_crowded = clock(), queued(), 0.0
+        self._dismissal: Event | None = None
+
+    def look(self) -> None:
+        now, queued, before = self._clock(), self._queued(), self._last_queued
+        if before is None or queued is None or queued - before > _CROWDED * (now - self._last_look):
+            self._last_crowded = now
+            if self._dismissal is None:
+                self._dismissal = Event()
+                self._start_team(self._dismissal)
+        elif self._dismissal is not None and now - self._last_crowded > _CALM_SECONDS:
+            self._dismissal.set()
+            self._dismissal = None
+        self._last_look, self._last_queued = now, queued
+
+
+def _start_idle_team(dismissal: Event) -> Thread:
     """A team lives as long as the thread that started it. All that its members ever run is `getpid`."""
-    openmp = _openmp()
-    openmp.GOMP_parallel(openmp.getpid, None, (os.cpu_count() or 1) + 1, 0)
-    dismissal.wait()
+
+    def lead() -> None:
+        openmp = _openmp()
+        openmp.GOMP_parallel(openmp.getpid, None, (os.cpu_count() or 1) + 1, 0)
+        dismissal.wait()
+
+    leader = Thread(target=lead, daemon=True)
+    leader.start()
+    return leader
 
 
 def _seconds_queued() -> float | None:

@@ -56,7 +56,7 @@ class Trial:
             if needs_child(self._workload, path):
                 outcome, self._reference = self._run_in_child(path, time_limit)
             else:
-                outcome, self._reference = _examine(self._workload, path, self._reference)
+                outcome, self._reference = examine(self._workload, path, self._reference)
         except Exception as error:  # a failure costs speed, never the job
             return Outcome(problem=described(error))
         return outcome
@@ -97,7 +97,7 @@ class Trial:
         return Outcome(**outcome), reference or self._reference
 
 
-def _examine(
+def examine(
     workload: Workload, path: RunPath, reference: Reference | None
 ) -> tuple[Outcome, Reference | None]:
     seconds: list[float] = []
@@ -143,7 +143,7 @@ def _answer(
     for place in (nullcontext(), torch.autograd.graph.save_on_cpu()):
         try:
             with place:
-                return _examine(workload, path, reference)
+                return examine(workload, path, reference)
         except Exception as error:
             outcome = Outcome(problem=described(error))
             if reference is not None or not isinstance(error, torch.OutOfMemoryError):

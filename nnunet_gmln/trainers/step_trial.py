@@ -46,7 +46,7 @@ class _StepProbe:
         self._initial = deepcopy(learner.network.state_dict())
         self._steps = Steps(learner, path)
         self._set_mode(training=False)
-        for _ in range(Replayed.WARM_UP_CALLS if path.graphs else 0):
+        for _ in range(Replayed.WARM_UP_CALLS + 1 if path.graphs else 0):
             self._steps.validate(*self._other_batch)
         self._set_mode(training=True)
 
@@ -68,7 +68,7 @@ class _StepProbe:
             (parameter.detach() - self._initial[name]).norm() for name, parameter in parameters.items()
         ]
         return {
-            "the logits": logits,
+            "the output": logits,
             "the loss": loss,
             "the validation loss": validation_loss,
             **{f"the gradient of {name}": p.grad for name, p in parameters.items() if p.grad is not None},

@@ -70,6 +70,16 @@ def test_inference_with_cached_kernels(architecture, form):
             torch.testing.assert_close(network(x), LITERAL[architecture](network, x), rtol=0, atol=1e-9)
 
 
+@pytest.mark.parametrize("architecture", [GMLN, HMNet])
+def test_inference_in_single_precision_which_calls_onednn_directly(architecture):
+    network, x = perturbed(architecture, 4, 3).eval(), torch.randn(2, 4, 40, 48, 34, dtype=torch.float64)
+    with torch.inference_mode():
+        expected = [logits.float() for logits in LITERAL[architecture](network, x)]
+    network.float()
+    with torch.inference_mode():
+        torch.testing.assert_close(network(x.float()), expected, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings", "millions", "tolerance"),
     [

@@ -87,6 +87,6 @@ def test_mixed_precision(architecture, dtype):
 
 
 def test_traces_as_one_graph(architecture):
-    network, x = architecture(1, 2), torch.randn(2, 1, 16, 16, 16)
+    network, x = architecture(1, 2).double(), torch.randn(2, 1, 16, 16, 16).double()
     with ops.forced_form("gpu"):
         torch.testing.assert_close(torch.compile(network, backend="eager", fullgraph=True)(x), network(x))

@@ -56,15 +56,26 @@ def test_narrow_conv(form, inputs, outputs, size, stride):
 
 
 @every_form
-def test_group_norm_and_relu(form):
-    norm = nn.GroupNorm(8, 48).to(DEVICE)
-    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+@pytest.mark.parametrize(("size", "channels", "relu"), [((5, 6, 7), 48, True), ((21, 20, 20), 16, False)])
+def test_group_norm(form, size, channels, relu):
     assert_same(
         form,
-        lambda x, *_: ops.group_norm(x, norm, relu=True),
-        lambda x, *_: F.relu(norm(x.contiguous())),
-        [*random((2, 5, 6, 7, 48)), norm.weight, norm.bias],
+        lambda x, w, b: ops.group_norm(x, w, b, 8, 1e-5, relu=relu),
+        lambda x, w, b: (F.relu if relu else torch.clone)(F.group_norm(x.contiguous(), 8, w, b)),
+        random((2, *size, channels), (channels,), (channels,)),
     )
+
+
+@every_form
+def test_batch_norm(form):
+    ours, torchs = nn.BatchNorm3d(5).to(DEVICE), nn.BatchNorm3d(5).to(DEVICE)
+    assert_same(
+        form,
+        lambda x: ops.batch_norm(x, ours, relu=True),
+        lambda x: torchs(x).relu(),
+        random((2, 5, 6, 7, 5)),
+    )
+    torch.testing.assert_close(ours.state_dict(), torchs.state_dict())
 
 
 def test_group_norm_stays_precise_on_a_large_flat_background():
@@ -72,23 +83,36 @@ def test_group_norm_stays_precise_on_a_large_flat_background():
     x = 0.6 + 0.1 * torch.rand(8).expand(1, 128, 128, 64, 8).clone()
     x[:, :40] += 0.3 * torch.randn_like(x[:, :40])
     expected = F.group_norm(ops.channels_first(x).double(), 2)
-    assert (ops.channels_first(ops.group_norm(x, nn.GroupNorm(2, 8))) - expected).abs().max() < 1e-3
+    assert (
+        ops.channels_first(ops.group_norm(x, torch.ones(8), torch.zeros(8), 2, 1e-5, relu=False)) - expected
+    ).abs().max() < 1e-3
 
 
 @every_form
-def test_mix_per_sample(form):
+def test_lanes(form):
+    def ours(x, kernel, offset, weight, bias, matrix):
+        y = ops.Lanes.of_channels(x).conv_relu(kernel, offset)
+        normalised, average = y.norm_relu(weight, bias, 1e-5)
+        return ops.mix_lanes([y, normalised], matrix, (average + normalised.average()).flatten(1))
+
+    def definition(x, kernel, offset, weight, bias, matrix):
+        y = F.conv3d(x, kernel, offset, padding=1, groups=3).relu()
+        normalised = F.group_norm(y.contiguous(), 3, weight, bias).relu()
+        both = torch.cat([volume.unflatten(1, (3, 2)) for volume in (y, normalised)], 2)
+        return torch.einsum("blcdhw,bolc->bodhw", both, matrix) + (y + normalised).mean(
+            (2, 3, 4), keepdim=True
+        )
+
     assert_same(
-        form,
-        lambda x, matrix, bias: ops.mix_per_sample(x.chunk(3, -1), matrix, bias),
-        lambda x, matrix, bias: torch.einsum("bidhw,boi->bodhw", x, matrix) + bias[..., None, None, None],
-        random((2, 5, 6, 7, 48), (2, 16, 48), (2, 16)),
+        form, ours, definition, random((2, 4, 6, 8, 3), (6, 1, 3, 3, 3), (6,), (6,), (6,), (2, 6, 3, 4))
     )
 
 
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
 @pytest.mark.parametrize("factor", [2, 8])
-def test_upsample_then_conv(factor):
+def test_upsample_then_conv(form, factor):
     assert_same(
-        "gpu",
+        form,
         lambda x, w: ops.upsample_then_conv(x, w, factor),
         lambda x, w: F.conv3d(F.interpolate(x, scale_factor=factor, mode="trilinear"), w, padding=1),
         random((2, 1, 3, 2, 5), (4, 5, 3, 3, 3)),

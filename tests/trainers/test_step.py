@@ -12,10 +12,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_gmln.architectures import GMLN, ops
+from nnunet_gmln.experiments.trial_table import trial_rows
 from nnunet_gmln.plans_templates.recipe import Recipe
+from nnunet_gmln.runtime.paths import RunPath
+from nnunet_gmln.trainers import optimisers
 from nnunet_gmln.trainers.losses import PartlyLabelledLoss, confusion_counts
 from nnunet_gmln.trainers.optimisers import Muon, build_optimiser, learning_rate_at
-from nnunet_gmln.trainers.step import Steps
+from nnunet_gmln.trainers.step import Learner, Steps
 
 LABELS = LabelManager({"background": 0, "a": 1, "b": 2, "ignore": 3}, None)
 
@@ -26,10 +29,10 @@ def stock_loss():
     )
 
 
-def steps_for(network, optimizer="muon", precision=torch.float32, report=print):
+def steps_for(network, optimizer="muon", precision="fp32", scaler=None):
     optimiser = build_optimiser(network, Recipe(optimizer=optimizer))
     return Steps(
-        network, PartlyLabelledLoss(stock_loss()), optimiser, LABELS, precision=precision, report=report
+        Learner(network, PartlyLabelledLoss(stock_loss()), optimiser, LABELS, scaler), RunPath(precision)
     )
 
 
@@ -58,7 +61,7 @@ def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest():
     matrices = [nn.Parameter(as_matrix(index, network[index].weight)) for index in range(3)]
     others = [network[3].weight, network[4].weight, network[0].bias]
     copies, start = deepcopy(others), deepcopy(matrices)
-    optimisers = [
+    rivals = [
         Muon(network, 0.01, 0.05),
         torch.optim.Muon(matrices, 0.01, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(
@@ -72,13 +75,25 @@ def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest():
             matrix.grad = as_matrix(index, network[index].weight.grad)
         for copy, other in zip(copies, others, strict=True):
             copy.grad = other.grad.clone()
-        for optimiser in optimisers:
+        for optimiser in rivals:
             optimiser.step()
     torch.testing.assert_close(others, copies)
     for index, matrix in enumerate(matrices):  # torch's iterates in bfloat16
         assert (as_matrix(index, network[index].weight) - matrix).norm() < 0.03 * (
             matrix - start[index]
         ).norm()
+
+
+def test_muons_padded_batches_change_no_update(monkeypatch):
+    torch.manual_seed(0)
+    shapes = [(2, 16, 3, 3, 3, 3), (1, 16, 20), (3, 40, 16), (1, 32, 32)]
+    alone = [torch.randn(shape) for shape in shapes]
+    together = deepcopy(alone)
+    for batch in alone:
+        optimisers._orthogonalise_([batch], torch.float32)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    optimisers._orthogonalise_(together, torch.float32)
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
 
 
 def test_stocks_schedule():
@@ -123,19 +138,17 @@ def test_a_bad_step_leaves_no_trace(optimizer):
     for images, target in (batch(), batch()):
         assert disturbed_steps.train(images * torch.nan, target)[1]
         for steps in (clean_steps, disturbed_steps):
-            steps.set_learning_rate(0.01)
-            assert not steps.train(images, target)[1]
+            assert not steps.train(images, target, rate=0.01)[1]
     torch.testing.assert_close(disturbed.state_dict(), clean.state_dict(), rtol=0, atol=0)
     assert not torch.equal(clean[0].weight, small_network()[0].weight)
 
 
 def test_fp16_lowers_its_scale_until_steps_succeed():
-    steps = steps_for(small_network(), precision=torch.float16)
-    steps.scaler = torch.GradScaler("cpu", init_scale=2.0**24)
-    steps.set_learning_rate(0.01)
+    scaler = torch.GradScaler("cpu", init_scale=2.0**24)
+    steps = steps_for(small_network(), precision="fp16", scaler=scaler)
     skips = [bool(steps.train(*batch())[1]) for _ in range(14)]
     assert skips[0] and not skips[-1]
-    assert steps.scaler.get_scale() == 2.0 ** (24 - sum(skips))
+    assert scaler.get_scale() == 2.0 ** (24 - sum(skips))
 
 
 def test_no_step_waits_for_the_device():
@@ -148,27 +161,10 @@ def test_no_step_waits_for_the_device():
 
     steps, tensors = steps_for(GMLN(1, 3)), batch(16)
     with ops.forced_form("gpu"), RefuseWaiting():
-        assert len(steps.train(*tensors)) == len(steps.validate(*tensors)) == 2
-
-
-def test_training_goes_on_where_compiling_fails(monkeypatch):
-    def broken(*_):
-        raise RuntimeError("no compiler")
-
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda module, **options: compile_with(module, backend=broken, **options)
-    )
-    log = []
-    steps = steps_for(small_network(), report=log.append)
-    steps.compile(with_loss=True)
-    assert all(steps.train(*batch())[0].isfinite() for _ in range(2))
-    assert len(log) == 1 and "no compiler" in log[0]
+        assert (len(steps.train(*tensors)), len(steps.validate(*tensors))) == (2, 3)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_graphs_and_kernels_on_the_gpu():
-    from nnunet_gmln.experiments.gpu_check import check
-
-    verdicts = check(torch.device("cuda"), (64, 64, 64), ["graphs,triton"])
-    assert [verdict.problem for verdict in verdicts] == [None] * 4
+    rows = list(trial_rows(torch.device("cuda"), (64, 64, 64), ["graphs,triton"], print))
+    assert [row.outcome.problem for row in rows] == [None] * 12

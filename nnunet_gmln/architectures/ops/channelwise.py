@@ -12,10 +12,8 @@ from torch import Tensor
 from nnunet_gmln.architectures.ops.forms import is_traced, precise_dtype, uses_cpu_kernels, uses_onednn
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, over_voxels
 
-LONGEST_SUM = 8192  # ATen's CPU norms add voxels one by one, and beyond this their sums drift
-
 _ROW = 512
-_ROWS_IN_CACHE = 2048
+_SLAB = 2048  # rows that stay in the cache, and that ATen adds one by one before its sums drift
 
 
 def global_average(x: Tensor) -> Tensor:
@@ -94,7 +92,7 @@ def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
     one = x.new_ones(x.shape[-1], dtype=precise_dtype(x))
     zero, by_slab = torch.zeros_like(one), []
     for sample, other_sample in zip(x, other, strict=True):
-        for slab, other_slab in zip(sample.split(LONGEST_SUM), other_sample.split(LONGEST_SUM), strict=True):
+        for slab, other_slab in zip(sample.split(_SLAB), other_sample.split(_SLAB), strict=True):
             _, products, totals = torch.ops.aten.native_batch_norm_backward(
                 slab, other_slab, one, None, None, zero, one, True, 0.0, [False, True, True]
             )
@@ -110,7 +108,7 @@ def _affine_by_batch_norm(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -
     scale, shift = _along_rows(scale, x), _along_rows(shift, x)
     zero, one = torch.zeros_like(scale[0]), torch.ones_like(scale[0])
     for sample, weight, bias, result in zip(x, scale, shift, y, strict=True):
-        for slab, out in zip(sample.split(_ROWS_IN_CACHE), result.split(_ROWS_IN_CACHE), strict=True):
+        for slab, out in zip(sample.split(_SLAB), result.split(_SLAB), strict=True):
             torch.native_batch_norm(slab, weight, bias, zero, one, False, 0.0, 0.0, out=(out, unused, unused))
             if relu:
                 out.relu_()

@@ -24,7 +24,6 @@ from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 Sides = int | tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu"]
 
-_LEAK = 0.01
 _FEW_CHANNELS = 4
 
 
@@ -57,14 +56,12 @@ def conv(
     kernel, bias = as_kernel(weight, dtype), as_bias(bias, dtype)
     volume = channels_first(x.to(dtype).contiguous())
     if uses_onednn(x):
-        slope = [_LEAK] if activation == "leaky_relu" else []
-        y = torch.ops.mkldnn._convolution_pointwise(
-            volume, kernel, bias, padding, stride, (1, 1, 1), groups, activation, slope, ""
-        )
+        y = torch.mkldnn_convolution(volume, kernel, bias, padding, stride, (1, 1, 1), groups)
     else:
         y = F.conv3d(volume, kernel, bias, stride, padding, 1, groups)
-        if activation != "none":  # here, since autograd copies a view that is changed in place
-            y = y.relu_() if activation == "relu" else F.leaky_relu_(y, _LEAK)
+    # Here, since autograd copies a view that is changed in place. oneDNN's fused ReLU would turn NaN into 0.
+    if activation != "none":
+        y = y.relu_() if activation == "relu" else F.leaky_relu_(y)
     return channels_last(y).to(x.dtype)
 
 

@@ -44,7 +44,7 @@ def uses_cpu_kernels(x: Tensor) -> bool:
 
 
 def uses_onednn(x: Tensor) -> bool:
-    """Whether to call oneDNN directly. It then fuses what follows a convolution, but gives no gradients."""
+    """Whether to call oneDNN directly. For one sample, PyTorch often picks a kernel that is several times slower."""
     if not uses_cpu_kernels(x) or torch.is_grad_enabled() or not torch.backends.mkldnn.is_available():
         return False
     return x.dtype == torch.float32 or (

@@ -8,17 +8,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_gmln.architectures.ops.channelwise import LONGEST_SUM, add_scaled_, affine, sums
+from nnunet_gmln.architectures.ops.channelwise import add_scaled_, affine, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias
 from nnunet_gmln.architectures.ops.forms import form_for, is_traced
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
 
 BatchNorm = nn.BatchNorm3d | nn.SyncBatchNorm
 
+_SMALL_GRID = 16**3
+
 
 def group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, *, relu: bool) -> Tensor:
     """PyTorch's own serves small grids only: on large ones it drifts on a CPU, and leaves most of a GPU idle."""
-    if prod(x.shape[1:-1]) > LONGEST_SUM or _uses_kernels(x) or is_traced():
+    if prod(x.shape[1:-1]) > _SMALL_GRID or _uses_kernels(x) or is_traced():
         return _normalise(x, weight, bias, groups, eps, relu)[0]
     dtype = weight.dtype if x.is_cpu else x.dtype  # CUDA's takes no mixed types
     y = torch.group_norm(channels_first(x), groups, as_bias(weight, dtype), as_bias(bias, dtype), eps)
