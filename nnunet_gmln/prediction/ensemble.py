@@ -1,6 +1,7 @@
 """The mean logits of all folds, mirrors and tiles. The folds stay on the device."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import combinations
 from math import prod
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.model import Model
 from nnunet_gmln.prediction.presets import Preset
+from nnunet_gmln.prediction.rounding import is_too_close_to_call
 from nnunet_gmln.prediction.tiles import Box, Tiling
 from nnunet_gmln.runtime.choice import Report
 from nnunet_gmln.runtime.inference import Inference, detach
@@ -28,7 +30,7 @@ class Ensemble:
         self._preset, self._device = preset, device
         self._patch = tuple(model.configuration.patch_size)
         labels = model.plans.get_label_manager(model.description.dataset_json)
-        self._outputs = labels.num_segmentation_heads
+        self._outputs, self._has_regions = labels.num_segmentation_heads, labels.has_regions
         self._background = torch.full((self._outputs, 1, 1, 1), -_CERTAIN_LOGIT)
         self._background[0] *= 1 if labels.has_regions else -1
         axes = [axis + 1 for axis in model.description.mirror_axes if preset.mirroring]
@@ -49,17 +51,27 @@ class Ensemble:
         tiling = Tiling(tuple(image.shape[1:]), self._patch)
         boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
         self._inference.expect(cases * len(boxes) * len(self._networks) * len(self._mirrors))
-        try:
-            logits = self._accumulate(image, tiling, boxes, self._device, progress)
-        except torch.OutOfMemoryError:
-            logits = None
-        if logits is None:  # outside the handler, which keeps the failed attempt's tensors alive
-            logits = self._accumulate(image, tiling, boxes, torch.device("cpu"), progress)
+        logits = self._mean_logits(image, tiling, boxes, progress)
+        dtype = self._inference.dtype
+        if dtype != torch.float32 and is_too_close_to_call(
+            logits.flatten(1)[:, inside.flatten()], dtype, has_regions=self._has_regions
+        ):
+            with self._inference.in_single_precision(
+                "A mask that half precision could change is made again in fp32."
+            ):
+                logits = self._mean_logits(image, tiling, boxes, None)
         if not logits.isfinite().all():
             raise InputError(
                 "the network's output is not finite; the model's weights or this scan are damaged"
             )
-        return logits.cpu()
+        return logits
+
+    def _mean_logits(
+        self, image: Tensor, tiling: Tiling, boxes: list[Box], progress: Progress | None
+    ) -> Tensor:
+        with suppress(torch.OutOfMemoryError):
+            return self._accumulate(image, tiling, boxes, self._device, progress).cpu()
+        return self._accumulate(image, tiling, boxes, torch.device("cpu"), progress)
 
     def _accumulate(
         self, image: Tensor, tiling: Tiling, boxes: list[Box], place: torch.device, progress: Progress | None

@@ -1,6 +1,7 @@
 """Prediction on the fastest path that has proved itself, for our predictor and for nnU-Net's."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from types import MethodType
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnunet_gmln.runtime.allocator import limit_heap
 from nnunet_gmln.runtime.choice import Report, choose
 from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
 from nnunet_gmln.runtime.hardware import on_device
@@ -32,11 +34,25 @@ class Inference:
         self._shape: Hashable = None
         self._tiles = self._chosen_until = 0
         self._expected = _FEWEST_TILES
+        self._is_exact = False
         self._said: set[str] = set()
 
     def expect(self, tiles: int) -> None:
         """At least this many more tiles will come."""
         self._expected = self._tiles + tiles
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._runner.path.dtype if self._runner else torch.float32
+
+    @contextmanager
+    def in_single_precision(self, why: str) -> Iterator[None]:
+        self._say(why, why)
+        self._is_exact = True
+        try:
+            yield
+        finally:
+            self._is_exact = False
 
     def stop(self) -> None:
         self._runner = None
@@ -44,16 +60,21 @@ class Inference:
     @torch.inference_mode()
     def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
         with on_device(images.device):
-            workload = Tiles(network, images)
-            runner = self._runner_for(workload)
-            logits = workload.logits.get(runner.path)  # a trial in this process has done the work already
-            if logits is None:
-                logits = runner.run(lambda forward: forward(network, images))
-            self._tiles += len(images)
-            if runner.path.precision == "fp32" or logits.isfinite().all():
-                return logits
-            self._say("overflow", f"Tiles that overflow in {runner.path.precision} are done again in fp32.")
-            return torch.cat([_Forward(SINGLE)(network, tile[None]) for tile in images])
+            if not self._is_exact:
+                logits = self._on_the_chosen_path(Tiles(network, images))
+                if self.dtype == torch.float32 or logits.isfinite().all():
+                    return logits
+                self._say("overflow", "Tiles that overflow in half precision are done again in fp32.")
+            logits = torch.cat([_Forward(SINGLE)(network, tile[None]) for tile in images])
+            limit_heap()
+            return logits
+
+    def _on_the_chosen_path(self, tiles: "Tiles") -> Tensor:
+        runner = self._runner_for(tiles)
+        self._tiles += len(tiles.images)
+        if runner.path in tiles.logits:  # a trial in this process has done the work already
+            return tiles.logits[runner.path]
+        return runner.run(lambda forward: forward(tiles.network, tiles.images))
 
     def _runner_for(self, workload: "Tiles") -> Runner["_Forward"]:
         shape = workload.images.shape, workload.device

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from nnunet_gmln.runtime.workload import Workload
 
 _CHILD = (sys.executable, "-m", "nnunet_gmln.runtime.trial")
 _WARM_UP_CALLS = {"cpu": 2, "cuda": Replayed.WARM_UP_CALLS + 8}
+_SECONDS_TO_SETTLE = 4  # the first calls also pay for fresh memory
 
 
 def needs_child(workload: Workload, path: RunPath) -> bool:
@@ -101,21 +102,24 @@ def examine(
     workload: Workload, path: RunPath, reference: Reference | None
 ) -> tuple[Outcome, Reference | None]:
     seconds: list[float] = []
+    # On a CPU, this thread's own time is that of an idle machine, whatever else runs beside the trial.
+    clock = thread_time if workload.device.type == "cpu" else perf_counter
 
     def timed(call: Callable[[], Any]) -> Any:
-        start = perf_counter()
+        start = clock()
         result = call()
         synchronize(workload.device)
-        seconds.append(perf_counter() - start)
+        seconds.append(clock() - start)
         limit_heap()
         return result
 
     began = perf_counter()
     probe = workload.probe(path)
-    for _ in range(calls_in_trial(workload, path) - 1):
+    fewest = calls_in_trial(workload, path) - 1
+    while len(seconds) < fewest or (len(seconds) < 3 * fewest and sum(seconds) < _SECONDS_TO_SETTLE):
         timed(probe.warm_up)
     results = _on_host(timed(probe.results))
-    start_up = perf_counter() - began - len(seconds) * min(seconds)
+    start_up = max(0, perf_counter() - began - len(seconds) * min(seconds))
     if reference is not None:
         problem = disagreement(results, reference)
         return Outcome(

@@ -25,6 +25,12 @@ BF16, GRAPHS = RunPath("bf16"), RunPath(graphs=True)
 needs_bf16 = pytest.mark.skipif(not has_bf16(CPU), reason="needs a processor with bf16")
 
 
+@pytest.fixture(autouse=True)
+def fewest_calls(monkeypatch):
+    monkeypatch.setattr(trial, "_SECONDS_TO_SETTLE", 0)
+    monkeypatch.setitem(trial._WARM_UP_CALLS, "cpu", 0)
+
+
 @cache
 def step_and_reference(network):
     workload = dict(workloads(network, CPU, (32, 16, 32)))["training"]

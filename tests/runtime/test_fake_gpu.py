@@ -11,7 +11,7 @@ import torch
 
 from nnunet_gmln import trainers
 from nnunet_gmln.architectures import GMLN, HMNet
-from nnunet_gmln.prediction import tiles
+from nnunet_gmln.prediction import ensemble, tiles
 from nnunet_gmln.prediction.ensemble import Ensemble
 from nnunet_gmln.prediction.loading import load_model
 from nnunet_gmln.prediction.presets import preset_named
@@ -74,12 +74,13 @@ def test_no_step_of_the_trainer_waits(scratch_lab, monkeypatch, architecture, ca
 def test_the_predictor(lab, monkeypatch, architecture):
     real, log = load_model(lab.model()), []
     monkeypatch.setattr(tiles, "compute_gaussian", lambda size, device, **_: torch.empty(size, device=device))
+    monkeypatch.setattr(ensemble, "is_too_close_to_call", lambda *_, **__: False)  # it needs values
     with fake_gpu(), Waits():
         network = on_the_gpu(architecture).eval()
         facts = {name: getattr(real, name) for name in ("configuration", "plans", "description")}
         model = SimpleNamespace(network=lambda _: network, folds=["0"], **facts)
         logits = Ensemble(model, preset_named("exact"), GPU, log.append).logits(
-            torch.empty(4, 16, 12, 16), None
+            torch.empty(4, 16, 12, 16), torch.zeros(16, 12, 16, dtype=torch.long)
         )
     assert (logits.shape, logits.dtype, logits.device.type) == ((3, 16, 12, 16), torch.float32, "cpu")
     assert [line.split(":")[0] for line in log] == ["Prediction runs as fp16"]

@@ -29,7 +29,7 @@ def trainer_with(fault):
             hidden = self.first(x)
             if hidden.dtype == torch.float32:
                 if not torch.compiler.is_compiling():
-                    time.sleep(0.05)  # so that bf16 is faster on any processor
+                    sum(range(2_000_000))  # so that bf16 is faster on any processor
             elif fault == "wrong gradient":
                 hidden = 3 * hidden - 2 * hidden.detach()
             elif fault == "crash":

@@ -23,9 +23,10 @@ class SlowInSinglePrecision(nn.Conv3d):
         self.calls = []
 
     def forward(self, x):
-        y = super().forward(x)
+        y, until = super().forward(x), time.thread_time() + 0.2
         self.calls.append(y.dtype)
-        time.sleep(0.2 if y.dtype == torch.float32 else 0)
+        while y.dtype == torch.float32 and time.thread_time() < until:
+            pass
         return y
 
 
@@ -81,7 +82,7 @@ def test_an_overflow_is_no_damage(monkeypatch):
     network, log = nn.Conv3d(1, 1, 1), []
     nn.init.constant_(network.weight, 1e5)
     torch.testing.assert_close(Inference(log.append)(network, TILE), network(TILE))
-    assert "overflow in fp16" in log[-1]
+    assert "overflow in half precision" in log[-1]
     nn.init.constant_(network.weight, torch.nan)
     assert Inference(print)(network, TILE).isposinf().all()
 

@@ -39,6 +39,11 @@ def as_bias(bias: Tensor | None, dtype: torch.dtype, phases: int = 1, groups: in
     return (bias.view(groups, 1, -1).expand(-1, phases, -1) if phases > 1 else bias).to(dtype).flatten()
 
 
+def bias_dtype(x: Tensor, otherwise: torch.dtype | None = None) -> torch.dtype:
+    """Rounding a bias shifts every voxel alike, and so moves a mask's border. oneDNN does not need it."""
+    return torch.float32 if uses_onednn(x) else otherwise or x.dtype
+
+
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -53,7 +58,7 @@ def conv(
     padding = weight.shape[-1] // 2 if padding is None else padding
     padding, stride = ((side,) * 3 if isinstance(side, int) else side for side in (padding, stride))
     dtype = torch.float32 if trips_onednn(x, weight) else x.dtype
-    kernel, bias = as_kernel(weight, dtype), as_bias(bias, dtype)
+    kernel, bias = as_kernel(weight, dtype), as_bias(bias, bias_dtype(x, dtype))
     volume = channels_first(x.to(dtype).contiguous())
     if uses_onednn(x):
         y = torch.mkldnn_convolution(volume, kernel, bias, padding, stride, (1, 1, 1), groups)
@@ -106,7 +111,7 @@ def blocked_conv(
     y = conv(
         x,
         merge_groups(fold_convolution(weight, stride, input_block, output_block, groups), groups, together),
-        as_bias(bias, x.dtype, prod(output_block), groups),
+        as_bias(bias, bias_dtype(x), prod(output_block), groups),
         stride=strides,
         padding=tuple(packed_padding(weight.shape[-1], i) for i in input_block),
         groups=groups // together,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.channelwise import global_average
-from nnunet_gmln.architectures.ops.convolution import as_bias, blocked_conv, conv
+from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype, blocked_conv, conv
 from nnunet_gmln.architectures.ops.folding import identity
 from nnunet_gmln.architectures.ops.forms import form_for, uses_onednn
 from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack, unpack
@@ -71,7 +71,7 @@ def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:
     by_volume = matrix.unflatten(-1, (len(volumes), -1)).permute(3, 0, 1, 2, 4)
     diagonal = identity(phases, matrix.device, matrix.dtype)[:, None, None, :, None]
     weights = (by_volume[:, :, None, :, :, None] * diagonal).flatten(4).flatten(2, 3).to(first.dtype)
-    offsets = bias.to(first.dtype).repeat(1, phases)
+    offsets = bias.to(bias_dtype(first)).repeat(1, phases)
     values = [volume.values for volume in volumes]
     mixed = (_mix_by_onednn if uses_onednn(first) else _mix_by_slice)(values, weights, offsets)
     return unpack(mixed.view(batch, *first.shape[1:4], phases, outputs), block)

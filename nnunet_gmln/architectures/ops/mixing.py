@@ -8,6 +8,8 @@ from nnunet_gmln.architectures.ops.convolution import as_bias, conv
 from nnunet_gmln.architectures.ops.forms import uses_onednn
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 
+_CHEAP_VALUES = 2**22  # a sample's. So few take little longer in single precision, where no weight is rounded
+
 
 @once_per_weights
 def _as_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -22,7 +24,9 @@ def _as_kernel(weight: Tensor) -> Tensor:
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 1x1x1 convolution or a linear layer on [B, D, H, ..., C]."""
     if uses_onednn(x):  # on AMD's processors it is twice as fast as the BLAS that PyTorch ships
-        return conv(x.flatten(3, -2), _as_kernel(weight), bias).view(*x.shape[:-1], -1)
+        is_cheap = x[0, ..., 0].numel() * max(weight.shape) <= _CHEAP_VALUES
+        y = conv((x.float() if is_cheap else x).flatten(3, -2), _as_kernel(weight), bias)
+        return y.to(x.dtype).view(*x.shape[:-1], -1)
     return F.linear(x, _as_matrix(weight, x.dtype), as_bias(bias, x.dtype))
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures.ops.channelwise import add_scaled_, affine, sums
-from nnunet_gmln.architectures.ops.convolution import as_bias
+from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype
 from nnunet_gmln.architectures.ops.forms import form_for, is_traced
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
 
@@ -60,7 +60,7 @@ def batch_norm(x: Tensor, norm: BatchNorm, *, relu: bool = False) -> Tensor:
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
-    weight, bias = as_bias(norm.weight, x.dtype), as_bias(norm.bias, x.dtype)
+    weight, bias = (as_bias(parameter, bias_dtype(x)) for parameter in (norm.weight, norm.bias))
     return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, conv
+from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_dtype, conv
 from nnunet_gmln.architectures.ops.folding import fold_doubling
 from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
 from nnunet_gmln.architectures.ops.interpolation import interpolate
@@ -47,14 +47,18 @@ def double_then_conv(x: Tensor, weight: Tensor, bias: Tensor, *, activation: Act
     for axis in (1, 2, 3):
         x = torch.cat([x.narrow(axis, 0, 1), x, x.narrow(axis, -1, 1)], axis)
     y = conv(
-        x, fold_doubling(weight, "interpolated"), as_bias(bias, x.dtype, 8), padding=0, activation=activation
+        x,
+        fold_doubling(weight, "interpolated"),
+        as_bias(bias, bias_dtype(x), 8),
+        padding=0,
+        activation=activation,
     )
     return y.unflatten(-1, (8, -1))
 
 
 def transposed_conv(x: Tensor, weight: Tensor, bias: Tensor, *, activation: Activation = "none") -> Tensor:
     """A transposed convolution that doubles each side, packed. `weight` is [out, in, k, k, k], k <= 5."""
-    y = conv(x, fold_doubling(weight, "transposed"), as_bias(bias, x.dtype, 8), activation=activation)
+    y = conv(x, fold_doubling(weight, "transposed"), as_bias(bias, bias_dtype(x), 8), activation=activation)
     return y.unflatten(-1, (8, -1))
 
 
