@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/nnunet-gmln demo demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,9 +1,10 @@
 """Makes nnU-Net's search for a trainer find those of nnunet-gmln.
 
 Every interpreter of the environment runs this at start-up, so it imports nothing until nnU-Net's
-search module is loaded, and then answers for our own trainer names alone.
+search module is loaded, and then answers for our own trainers and for those in modules that the user has named.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False  # importing `typing` would cost more than the whole hook
@@ -40,8 +41,9 @@ def _extend_search(search_module: "ModuleType") -> None:
     def search(
         folder: str, class_name: str, current_module: "str | None", *args: "Any", **kwargs: "Any"
     ) -> "Any":
-        if current_module == _TRAINER_PACKAGE and class_name.startswith(TRAINER_PREFIXES):
-            trainer = getattr(import_module("nnunet_gmln.trainers"), class_name, None)
+        has_modules = os.environ.get("NNUNET_GMLN_MODULES") or "nnunet_gmln.user_modules" in sys.modules
+        if current_module == _TRAINER_PACKAGE and (has_modules or class_name.startswith(TRAINER_PREFIXES)):
+            trainer = import_module("nnunet_gmln.trainers").find_trainer(class_name)
             if trainer is not None:
                 return trainer
         return stock_search(folder, class_name, current_module, *args, **kwargs)

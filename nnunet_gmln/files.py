@@ -1,10 +1,12 @@
 """Writes that a kill cannot leave half done, and that keep users' text as text."""
 
+import csv
+import io
 import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
@@ -39,18 +41,30 @@ def write_text(destination: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, kind: type = object) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise InputError(f"{path} holds a {type(content).__name__} where a {kind.__name__} belongs.")
+    return content
 
 
 def write_json(destination: Path, content: Any) -> None:
     write_text(destination, json.dumps(content, indent=2) + "\n")
 
 
-def csv_cell(value: Any) -> Any:
+def csv_text(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> str:
+    """By default, the columns are all keys in the order of their first use."""
+    rows, text = list(rows), io.StringIO()
+    columns = columns or list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, *(map(row.get, columns) for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _csv_cell(value: Any) -> Any:
     """Leaves NaN empty, and keeps spreadsheets from running a name as a formula."""
     if isinstance(value, str):
         return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

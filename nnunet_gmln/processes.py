@@ -1,4 +1,4 @@
-"""Child processes that leave nothing behind."""
+"""The cores that a process may use, and children that leave nothing behind."""
 
 import os
 import threading
@@ -6,6 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def end_with_parent() -> None:

@@ -32,6 +32,11 @@ def dataset_folder(folder: Folder, dataset: str | int) -> Path:
     return root(folder) / dataset_name(dataset)
 
 
+def optional_dataset_folder(folder: Folder, name: str) -> Path | None:
+    """A cluster may hold only the preprocessed data, and a laptop only the results."""
+    return root(folder) / name if os.environ.get(folder) else None
+
+
 def environment_for(workspace: Path) -> dict[str, str]:
     """The variables that put all three folders under `workspace`."""
     return {folder: str(workspace / folder) for folder in FOLDERS}

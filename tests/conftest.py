@@ -7,7 +7,11 @@ import torch
 
 os.environ.setdefault("nnUNet_def_n_proc", "1")  # each of nnU-Net's workers imports torch
 os.environ.setdefault("nnUNet_n_proc_DA", "1")
-os.environ.pop("NNUNET_GMLN_ACCELERATE", None)
+for name in ("NNUNET_GMLN_ACCELERATE", "NNUNET_GMLN_MODULES"):
+    os.environ.pop(name, None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # a core each
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -21,7 +25,8 @@ def own_verdicts(tmp_path_factory):
 def shared_lab(tmp_path_factory):
     from tests.lab import Lab
 
-    return Lab.create(tmp_path_factory.mktemp("lab"))
+    folder = tmp_path_factory.getbasetemp()
+    return Lab.create((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "lab")
 
 
 @pytest.fixture

@@ -3,16 +3,18 @@
 import json
 import os
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from filelock import FileLock
 
 from nnunet_gmln import trainers, workspace
 from nnunet_gmln.brats.phantoms import write_phantoms
-from nnunet_gmln.experiments.commands import run
-from nnunet_gmln.plans_templates.derive import derive_plans, read_plans, write_plans
+from nnunet_gmln.diagnostics.commands import run
+from nnunet_gmln.plans_templates.derive import derive_plans
+from nnunet_gmln.plans_templates.plans_file import read_plans, write_plans
+from nnunet_gmln.results.folder import RunFolder
 
 DATASET = "Dataset007_BraTS"
 CPU = torch.device("cpu")
@@ -25,13 +27,16 @@ class Lab:
 
     @classmethod
     def create(cls, root):
+        """Test processes that run side by side make it once."""
         lab = cls(root)
-        for folder in lab.environment.values():
-            Path(folder).mkdir()
-        write_phantoms(lab.download, 5, shape=(24, 28, 20))
-        lab.run("nnunet-gmln", "import", lab.download, "--dataset-id", 7)
-        lab.run("nnUNetv2_plan_and_preprocess", "-d", 7, "-c", "3d_fullres", "-np", 1, "-npfp", 1)
-        write_plans(lab.preprocessed, lab.plans(name="short", steps_per_epoch=10))
+        with FileLock(f"{root}.lock"):
+            if not (lab.preprocessed / "short.json").exists():
+                for folder in lab.environment.values():
+                    Path(folder).mkdir(parents=True)
+                write_phantoms(lab.download, 5, shape=(24, 28, 20))
+                lab.run("nnunet-gmln", "import", lab.download, "--dataset-id", 7)
+                lab.run("nnUNetv2_plan_and_preprocess", "-d", 7, "-c", "3d_fullres", "-np", 1, "-npfp", 1)
+                write_plans(lab.preprocessed, lab.plans(name="short", steps_per_epoch=10))
         return lab
 
     @property
@@ -65,14 +70,15 @@ class Lab:
         trainer = getattr(trainers, trainer) if isinstance(trainer, str) else trainer
         return trainer(plans or self.plans(), "3d_fullres", fold, dataset_json or self.dataset_json, CPU)
 
-    @cache  # noqa: B019
     def model(self, trainer="nnUNetTrainerGMLN"):
         """The results folder of folds 0 and 1, validated with probabilities."""
-        with patch.dict(os.environ, self.environment):
+        folder = RunFolder.of(self.root / "nnUNet_results" / DATASET, trainer, "short", "3d_fullres")
+        with FileLock(self.root / f"{trainer}.lock"), patch.dict(os.environ, self.environment):
             for fold in (0, 1):
-                plans = read_plans(self.preprocessed, "short")
-                plans["nnunet_gmln"]["training"]["seed"] = fold
-                run = self.trainer(trainer, plans, fold)
-                run.run_training()
-                run.perform_actual_validation(True)
-        return Path(run.output_folder_base)
+                if folder.fold(fold).validated_files() is None:
+                    plans = read_plans(self.preprocessed, "short")
+                    plans["nnunet_gmln"]["training"]["seed"] = fold
+                    run = self.trainer(trainer, plans, fold)
+                    run.run_training()
+                    run.perform_actual_validation(True)
+        return folder.path

@@ -3,18 +3,25 @@
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+from typer.testing import CliRunner
 
 import _nnunet_gmln_hook
-from nnunet_gmln.experiments.doctor import examine
-from nnunet_gmln.prediction.checkpoints import read_checkpoint
+from nnunet_gmln.cli.main import app
+from nnunet_gmln.diagnostics.doctor import examine
+from nnunet_gmln.results import logs
+from nnunet_gmln.results.checkpoints import read_checkpoint
+from nnunet_gmln.results.fold import Fold
+from nnunet_gmln.results.folder import RunFolder
 from nnunet_gmln.trainers.named import TRAINERS
 from tests.lab import DATASET
 
@@ -44,6 +51,7 @@ def test_our_defaults_for_stocks_recipe_are_stocks(scratch_lab):
     control.initialize()
     for key in ("lr", "momentum", "nesterov", "weight_decay", "dampening"):
         assert control.optimizer.defaults[key] == stock.optimizer.defaults[key]
+    assert repr(control.loss) == repr(stock.loss) and vars(control.loss.loss.dc) == vars(stock.loss.loss.dc)
     assert control.loss.weight_factors == pytest.approx(stock.loss.weight_factors)
 
 
@@ -79,9 +87,34 @@ def test_doctor_names_the_fix(lab, monkeypatch):
     }
 
 
+def test_version():
+    assert CliRunner().invoke(app, "--version").output == f"nnunet-gmln {version('nnunet-gmln')}\n"
+
+
 def test_help_does_not_import_torch():
     check = "import sys, nnunet_gmln.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("trainer", ["nnUNetTrainerStock", "nnUNetTrainerGMLN"])
+def test_the_wording_of_the_logs(lab, trainer):
+    fold = RunFolder(lab.model(trainer)).fold(0)
+    curves, at = read_checkpoint(fold.final_checkpoint)["logging"], logs.position(fold)
+    assert at.epochs_done == 2 and at.epoch_seconds > 0
+    assert (at.loss, at.dice) == pytest.approx(
+        (curves["train_losses"][-1], curves["mean_fg_dice"][-1]), abs=1e-3
+    )
+    assert logs.training_cases(fold) == 4 and not logs.validates_on_training_cases(fold)
+    assert re.search(r"^[\d-]+ [\d:.]+: predicting ", fold.logs()[-1], re.M)
+    assert "of training left" in fold.logs()[-1]
+
+
+def test_the_wording_of_stocks_warning_about_a_leak(scratch_lab, tmp_path):
+    trainer = scratch_lab.trainer(nnUNetTrainer, scratch_lab.plans() | {"continue_training": False})
+    (tmp_path / "splits_final.json").write_text('[{"train": ["a", "b"], "val": ["a"]}]')
+    trainer.preprocessed_dataset_folder_base = str(tmp_path)
+    trainer.do_split()
+    assert logs.validates_on_training_cases(Fold(Path(trainer.output_folder)))
 
 
 def test_our_checkpoints_have_stocks_keys(lab):
@@ -120,7 +153,7 @@ def test_zip_export_and_install(lab, tmp_path, monkeypatch):
     from nnunetv2.model_sharing.model_export import export_pretrained_model
     from nnunetv2.model_sharing.model_import import install_model_from_zip_file
 
-    from nnunet_gmln.prediction.loading import load_model
+    from nnunet_gmln.results.loading import load_model
 
     model, archive = lab.model(), str(tmp_path / "model.zip")
     export_pretrained_model(7, archive, ("3d_fullres",), "nnUNetTrainerGMLN", "short", (0, 1))

@@ -2,5 +2,6 @@
 
 from nnunet_gmln.architectures.gmln.network import GMLN
 from nnunet_gmln.architectures.hmnet.network import HMNet
+from nnunet_gmln.architectures.registry import NETWORKS, register_network
 
-__all__ = ["GMLN", "HMNet"]
+__all__ = ["GMLN", "NETWORKS", "HMNet", "register_network"]

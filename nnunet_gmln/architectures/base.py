@@ -14,6 +14,23 @@ from nnunet_gmln.architectures.cost import count_cost
 from nnunet_gmln.architectures.ops.weight_cache import WeightCache
 from nnunet_gmln.errors import InputError
 
+FourSizes = tuple[int, int, int, int]
+
+_WIDEST, _DEEPEST = 4096, 64
+
+
+def check_sizes(
+    network: str, widths: Sequence[int], multiple: int, depths: Sequence[int], depths_name: str
+) -> None:
+    if len(widths) != 4 or not all(0 < width <= _WIDEST and width % multiple == 0 for width in widths):
+        raise InputError(
+            f"{network}'s widths must be four multiples of {multiple} up to {_WIDEST}, not {widths}."
+        )
+    if len(depths) != 4 or not all(1 <= depth <= _DEEPEST for depth in depths):
+        raise InputError(
+            f"{network}'s {depths_name} must be at least 1 and at most {_DEEPEST} for four stages, not {depths}."
+        )
+
 
 class Decoder(nn.Module):
     """Turns the encoder's features into logits [B, D, H, W, classes], one tensor a head, finest first.

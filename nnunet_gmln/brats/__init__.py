@@ -1,1 +1,1 @@
-"""BraTS data: editions, finding cases, reading and checking scans, splits and import."""
+"""BraTS data: editions, labels, import, splits, post-processing and phantoms."""

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_gmln.brats import labels
-from nnunet_gmln.brats.cases import Case
 from nnunet_gmln.brats.contrast import label_brightness
 from nnunet_gmln.brats.editions import Edition
-from nnunet_gmln.brats.names import MODALITIES
 from nnunet_gmln.brats.record import consecutive_labels
-from nnunet_gmln.brats.scans import CaseError, Expectations, Scan, read_only_candidate, read_scan
-from nnunet_gmln.brats.volumes import Volume, write_volume
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.cases import Case
+from nnunet_gmln.scans.checking import CaseError, Expectations, Scan, read_only_candidate, read_scan
+from nnunet_gmln.scans.names import MODALITIES
+from nnunet_gmln.scans.volumes import Volume, write_volume
 
 
 @dataclass(frozen=True)

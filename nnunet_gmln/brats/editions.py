@@ -1,11 +1,11 @@
 """What each BraTS edition calls its labels, and how to tell the editions apart."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.names import brats_case
 
 
 class Tissue(StrEnum):
@@ -76,17 +76,15 @@ def get_edition(name: str) -> Edition:
 
 def editions_named_by(case: str) -> tuple[str, ...]:
     """The editions that name a case like this, oldest first."""
-    name = case.lower().replace("_", "-")
-    if match := re.match(r"brats-?(20\d\d)?-(gli|men|met|ssa|ped)-\d{5}-(\d{3})", name):
-        year, task, scan = match.groups()
+    named = brats_case(case) or {}
+    if task := named.get("task"):
+        year, scan = named["year"], named["scan"]
         if f"{year}-{task}" in EDITIONS:
             return (f"{year}-{task}",)
         if task == "gli":  # The post-treatment scans of 2024 are numbered from 100.
             return ("2024-gli",) if int(scan) >= 100 else ("2023-gli",)
         return tuple(edition for edition in EDITIONS if edition.endswith(task))
-    if match := re.match(r"brats(?:20)?(17|18|19|20|21)-", name):
-        return (f"20{match[1]}",)
-    return ("msd",) if re.fullmatch(r"brats-\d{3}", name) else ()
+    return (f"20{named['short_year']}",) if "short_year" in named else ("msd",) if named else ()
 
 
 def candidate_editions(cases: Iterable[str]) -> list[Edition]:

@@ -1,6 +1,5 @@
 """Turns a BraTS download into an nnU-Net dataset."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,18 +9,19 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nnunet_gmln.brats.cases import find_cases, unused_files
+from nnunet_gmln import workspace
 from nnunet_gmln.brats.contrast import check_enhancing_is_brightest
 from nnunet_gmln.brats.conversion import Converted, Converter
 from nnunet_gmln.brats.editions import Edition, candidate_editions, edition_with_labels, get_edition
 from nnunet_gmln.brats.labels import with_relabel
-from nnunet_gmln.brats.names import patient_of
-from nnunet_gmln.brats.parallel import Progress, map_cases
 from nnunet_gmln.brats.record import describe_dataset
-from nnunet_gmln.brats.scans import Expectations
-from nnunet_gmln.brats.splits import Splits, split_by_patient, split_like_nnunet
+from nnunet_gmln.brats.splits import SPLITS_FILE, Splits, split_by_patient, split_like_nnunet
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
+from nnunet_gmln.scans.cases import find_cases, unused_files
+from nnunet_gmln.scans.checking import Expectations
+from nnunet_gmln.scans.names import patient_of
+from nnunet_gmln.scans.parallel import Progress, map_cases
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,7 @@ def _destination(source: Path, dataset_id: int, name: str) -> Path:
         raise InputError(f"nnU-Net's dataset ids run from 1 to 999, not {dataset_id}.")
     if not re.fullmatch(r"[A-Za-z0-9]+([-_][A-Za-z0-9]+)*", name):
         raise InputError(f"The dataset's name may hold letters, digits and single - or _, unlike {name!r}.")
-    if not os.environ.get("nnUNet_raw"):
-        raise InputError(
-            "Set nnUNet_raw to the folder for nnU-Net's datasets: export nnUNet_raw=/path/to/raw"
-        )
-    raw = Path(os.environ["nnUNet_raw"])
+    raw = workspace.root("nnUNet_raw")
     if raw.resolve().is_relative_to(source.resolve()):
         raise InputError(
             f"nnUNet_raw ({raw}) lies inside the source. Name the folder of the download itself."
@@ -139,5 +135,5 @@ def _describe(dataset: Path, edition: Edition, training: Sequence[Converted], nn
     )
     splits = split_like_nnunet(list(patients)) if nnunet_split else split_by_patient(patients)
     if splits:  # nnU-Net's planner copies the file to nnUNet_preprocessed, where every trainer reads it.
-        write_json(dataset / "splits_final.json", splits)
+        write_json(dataset / SPLITS_FILE, splits)
     return splits

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nnunet_gmln.brats.grid import Grid
-from nnunet_gmln.brats.volumes import Volume, read_volume
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.grid import Grid
+from nnunet_gmln.scans.volumes import Volume, read_volume
 
 _MAX_LABEL = 2**16 - 1
 _ROUNDING = 1e-3  # Labels saved as scaled integers come back slightly off.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nnunet_gmln.brats.editions import Edition, Tissue, get_edition
-from nnunet_gmln.brats.names import MODALITIES
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.names import MODALITIES
 
 KEY = "nnunet_gmln"
 FORMAT_VERSION = 1

@@ -2,12 +2,37 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+from nnunet_gmln.brats.record import Record
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.files import read_json
+from nnunet_gmln.scans.names import patient_of
+
+SPLITS_FILE = "splits_final.json"
 FOLDS = 5
 _SEED = 12345
 
 Splits = list[dict[str, list[str]]]
+
+
+def stored_splits(*folders: Path | None) -> Splits | None:
+    """From the first of the dataset's folders that has them."""
+    for path in (folder / SPLITS_FILE for folder in folders if folder):
+        if path.is_file():
+            splits = read_json(path, list)
+            if not all(isinstance(fold, dict) and {"train", "val"} <= fold.keys() for fold in splits):
+                raise InputError(f'{path} must list folds, each with "train" and "val".')
+            return splits
+    return None
+
+
+def patients_of(cases: Iterable[str], dataset_json: Mapping[str, Any]) -> dict[str, str]:
+    """By case: as import recorded them, or else as the names tell."""
+    known = record.patients if (record := Record.of(dataset_json)) else {}
+    return {case: known.get(case) or patient_of(case) for case in cases}
 
 
 def split_by_patient(patients: Mapping[str, str]) -> Splits:

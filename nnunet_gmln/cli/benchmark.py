@@ -32,15 +32,16 @@ def command(
     """Time stock nnU-Net and our networks side by side on this machine."""
     from datetime import datetime
 
-    from nnunet_gmln.experiments.benchmark.side_by_side import Setup, benchmark
-    from nnunet_gmln.experiments.benchmark.table import as_markdown
+    from nnunet_gmln.architectures import NETWORKS
+    from nnunet_gmln.diagnostics.benchmark.side_by_side import Setup, benchmark
+    from nnunet_gmln.diagnostics.benchmark.table import as_markdown
     from nnunet_gmln.runtime.hardware import choose_device
 
     kind = choose_device(device).type
     given = {"epochs": epochs, "steps": steps, "cases": cases, "folds": folds}
     setup = Setup(
         dataset=dataset,
-        trainers=trainers or ["nnUNetTrainerGMLN", "nnUNetTrainerHMNet"],
+        trainers=trainers or [f"nnUNetTrainer{network}" for network in NETWORKS],
         patch_size=patch_size,
         device=kind,
         mirroring=kind == "cuda",

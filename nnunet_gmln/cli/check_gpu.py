@@ -21,7 +21,7 @@ def command(
     ] = None,
 ) -> None:
     """Show the trial by which training and prediction choose their fast paths. On a GPU it takes many minutes."""
-    from nnunet_gmln.experiments.trial_table import trial_rows
+    from nnunet_gmln.diagnostics.trial_table import trial_rows
     from nnunet_gmln.runtime.hardware import choose_device, device_name
 
     chosen = choose_device(device)

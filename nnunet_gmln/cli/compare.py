@@ -41,8 +41,8 @@ def command(
     ] = None,
 ) -> None:
     """Compare a dataset's cross-validations with stock nnU-Net's, in tables and an HTML report."""
-    from nnunet_gmln.evaluation.report import documents, tables
-    from nnunet_gmln.experiments.comparison.compare import Choices, Comparison
+    from nnunet_gmln.comparison.compare import Choices, Comparison
+    from nnunet_gmln.comparison.report import documents, tables
 
     if not math.isfinite(margin):
         raise InputError(f"--margin takes a number, not {margin}.")

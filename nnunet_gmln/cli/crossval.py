@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.cli.plans import PatchSize, Settings, parse_settings
+from nnunet_gmln.cli.plans import Modules, PatchSize, Pretrained, Settings, parse_settings
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.user_modules import for_children
 
 if TYPE_CHECKING:
-    from nnunet_gmln.experiments.crossval.scheduling import States
+    from nnunet_gmln.crossval.scheduling import States
 
 Folds = Annotated[str | None, typer.Option(help="Such as 0 or 1-4 or 0,2. Default: all.")]
 
@@ -47,7 +48,8 @@ def command(
         str | None,
         typer.Option(
             help="Any of stock, control, control_muon, gmln, hmnet, gmln_paper, hmnet_paper and the "
-            "templates of `plans --list`, with commas. Default: stock,gmln,hmnet."
+            "templates of `plans --list`, or NAME=TRAINER or NAME=TRAINER:PLANS, with commas. "
+            "Default: stock,gmln,hmnet."
         ),
     ] = None,
     ablation: Annotated[
@@ -63,6 +65,8 @@ def command(
         float | None, typer.Option(min=0.1, max=100, help="Plan anew, for cubic voxels of this many mm.")
     ] = None,
     configuration: Annotated[str, typer.Option(help="A 3-D configuration of the plans.")] = "3d_fullres",
+    pretrained: Pretrained = None,
+    modules: Modules = None,
     device: Device = Device.CUDA,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Folds at once. Default: one a GPU; on Slurm, all.")
@@ -75,10 +79,10 @@ def command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands and run nothing.")] = False,
 ) -> None:
     """Train stock nnU-Net and both networks on the same folds and budget. A rerun does what is left."""
-    from nnunet_gmln.experiments.crossval.local import Local
-    from nnunet_gmln.experiments.crossval.scheduling import FAILED, Backend, run_jobs
-    from nnunet_gmln.experiments.crossval.slurm import Slurm
-    from nnunet_gmln.experiments.crossval.study import Study
+    from nnunet_gmln.crossval.local import Local
+    from nnunet_gmln.crossval.scheduling import FAILED, Backend, run_jobs
+    from nnunet_gmln.crossval.slurm import Slurm
+    from nnunet_gmln.crossval.study import Study
 
     if sbatch and not slurm:
         raise InputError("--sbatch needs --slurm.")
@@ -95,8 +99,11 @@ def command(
         spacing=spacing,
         configuration=configuration,
         device=device.value,
+        pretrained=pretrained,
     )
     if dry_run:
+        for name, value in for_children().items():
+            typer.echo(f"export {name}={shlex.quote(value)}")
         typer.echo("\n".join(map(shlex.join, study.commands())) or "# Every fold is finished.")
         return
 
@@ -130,8 +137,8 @@ def _watching() -> Iterator[Callable[["States"], None]]:
     from rich.live import Live
     from rich.text import Text
 
-    from nnunet_gmln.experiments.crossval.progress import Tracker
-    from nnunet_gmln.experiments.crossval.scheduling import FAILED, FINISHED, WAITING
+    from nnunet_gmln.crossval.progress import Tracker
+    from nnunet_gmln.crossval.scheduling import FAILED, FINISHED, WAITING
     from nnunet_gmln.processes import last_line
 
     console, tracker = Console(markup=False, emoji=False, highlight=False, soft_wrap=True), Tracker()

@@ -5,7 +5,7 @@ import typer
 
 def command() -> None:
     """Show versions, the device, nnU-Net's folders and whether each trainer resolves."""
-    from nnunet_gmln.experiments.doctor import examine
+    from nnunet_gmln.diagnostics.doctor import examine
 
     healthy = True
     for finding in examine():

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.brats.names import is_volume, listed
 from nnunet_gmln.cli.brats_options import EditionOption, RelabelOption, WorkersOption
 from nnunet_gmln.cli.terminal import case_progress, print_table
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.protocols import PROTOCOLS
+from nnunet_gmln.scans.names import is_volume, listed
 
 if TYPE_CHECKING:
     from nnunet_gmln.evaluation.folders import Evaluation
@@ -88,7 +88,7 @@ def _print_scope(evaluation: "Evaluation") -> None:
 
 
 def _print_summary(evaluation: "Evaluation") -> None:
-    from nnunet_gmln.evaluation.folders import METRICS
+    from nnunet_gmln.evaluation.metrics import METRICS
 
     regions = list(evaluation.protocol.regions)
 
@@ -100,7 +100,7 @@ def _print_summary(evaluation: "Evaluation") -> None:
         (
             metric,
             name,
-            *(_average(average, values, 2 if "hd95" in metric else 4) for values in columns(metric)),
+            *(_average(average, values, 4 if METRICS[metric].is_share else 2) for values in columns(metric)),
         )
         for metric in METRICS
         if metric in available

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from nnunet_gmln.cli.plans import Modules
 from nnunet_gmln.cli.predict import Folds, ModelPath
 from nnunet_gmln.errors import InputError
 
@@ -15,11 +16,12 @@ def command(
     folds: Folds = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write and check one ONNX file a fold.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+    modules: Modules = None,
 ) -> None:
     """Write a model as one pickle-free file to share."""
-    from nnunet_gmln.prediction.bundle import write_bundle
-    from nnunet_gmln.prediction.loading import load_model
     from nnunet_gmln.prediction.onnx_export import check_onnx_installed, write_onnx
+    from nnunet_gmln.results.bundle import write_bundle
+    from nnunet_gmln.results.loading import load_model
 
     if onnx:
         check_onnx_installed()

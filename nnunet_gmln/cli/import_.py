@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.brats.names import listed, patient_of
 from nnunet_gmln.cli.brats_options import EditionOption, RelabelOption, WorkersOption
 from nnunet_gmln.cli.terminal import case_progress, print_table
+from nnunet_gmln.scans.names import listed, patient_of
 
 if TYPE_CHECKING:
     from nnunet_gmln.brats.importing import Imported

@@ -1,20 +1,23 @@
 """`nnunet-gmln predict`."""
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
 
 import typer
 
+from nnunet_gmln.cli.plans import Modules
 from nnunet_gmln.cli.terminal import case_progress
+from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError
 
 _SLOW_SECONDS = 60
 _SECONDS_TO_ESTIMATE = 3
 
-ModelPath = Annotated[Path, typer.Argument(help="A results folder of any trainer, or a bundle.")]
+ModelPath = Annotated[
+    Path, typer.Argument(help="A results folder of any trainer, a checkpoint, or a bundle.")
+]
 Folds = Annotated[
     list[str] | None, typer.Option("--fold", "-f", help="Repeatable. Default: all finished folds.")
 ]
@@ -47,17 +50,18 @@ def command(
         bool, typer.Option("--probabilities", help="Also write nnU-Net's .npz files.")
     ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing masks.")] = False,
+    modules: Modules = None,
 ) -> None:
     """Segment scans. Writes OUTPUT/<case>.nii.gz and a table of volumes."""
     if len(paths) < 2 or paths[-1].endswith((".nii", ".nii.gz")):
         raise InputError("Give MODEL, INPUT and OUTPUT, where OUTPUT is a folder.")
     source, folder = _source(paths[:-1]), Path(paths[-1])
 
-    from nnunet_gmln.brats.cases import unused_files
-    from nnunet_gmln.brats.names import listed
     from nnunet_gmln.prediction.batch import predict_cases
     from nnunet_gmln.prediction.outputs import VOLUMES_FILE, OutputFolder
     from nnunet_gmln.prediction.segmenter import Segmenter
+    from nnunet_gmln.scans.cases import unused_files
+    from nnunet_gmln.scans.names import listed
 
     segmenter = Segmenter(
         model,
@@ -123,7 +127,7 @@ def _with_expected_time(update: Callable[[int, int], None], preset: str) -> Call
             estimated, remaining = True, elapsed / (done - first[1]) * (total - done)
             if remaining > _SLOW_SECONDS:
                 advice = " `--preset fast` does far less work." if preset == "exact" else ""
-                typer.echo(f"Expected time: about {timedelta(seconds=round(remaining))} (h:mm:ss).{advice}")
+                typer.echo(f"Expected time: about {duration(remaining)}.{advice}")
         if done == int(done):
             update(int(done), total)
 

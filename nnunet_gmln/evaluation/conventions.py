@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from nnunet_gmln.brats.cases import read_dataset_json
 from nnunet_gmln.brats.editions import Edition, Tissue
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.files import read_json
 
 # How many levels above such a folder nnU-Net keeps dataset.json.
 _DEPTHS = {"labelsTr": 1, "labelsTs": 1, "gt_segmentations": 1, "postprocessed": 1, "validation": 2}
@@ -42,7 +42,7 @@ class Convention:
     @classmethod
     def of_dataset(cls, path: Path) -> Self | None:
         """None unless `path` is an nnU-Net dataset.json; the Decathlon's has the same name."""
-        content = read_dataset_json(path)
+        content = read_json(path, dict)
         if "background" not in content.get("labels", ()):
             return None
         try:

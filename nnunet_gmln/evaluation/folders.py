@@ -1,6 +1,5 @@
 """Scores predicted label files against their references."""
 
-import csv
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,22 +11,19 @@ import numpy as np
 
 from nnunet_gmln.brats.editions import ASK_FOR_EDITION, Edition, get_edition
 from nnunet_gmln.brats.labels import on_grid
-from nnunet_gmln.brats.names import listed
-from nnunet_gmln.brats.parallel import Progress, map_cases
-from nnunet_gmln.brats.scans import CaseError
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.conventions import Convention
+from nnunet_gmln.evaluation.metrics import METRICS
 from nnunet_gmln.evaluation.pairing import Pair, Pairing, pair_files
 from nnunet_gmln.evaluation.permutation import Confusion, check_not_permuted, confusion
 from nnunet_gmln.evaluation.protocols import Protocol, get_protocol, plain_protocol
 from nnunet_gmln.evaluation.reading import IGNORED, Side, declared_convention, find_edition
 from nnunet_gmln.evaluation.scoring import Scores, score
-from nnunet_gmln.files import atomic, csv_cell
+from nnunet_gmln.files import csv_text, write_text
+from nnunet_gmln.scans.checking import CaseError
+from nnunet_gmln.scans.names import listed
+from nnunet_gmln.scans.parallel import Progress, map_cases
 
-METRICS = (
-    *("dice", "hd95", "lesion_dice", "lesion_hd95", "sensitivity", "specificity"),
-    *("nsd_05", "nsd_10", "lesion_nsd_05", "lesion_nsd_10"),
-)
 COLUMNS = (
     "case",
     "region",
@@ -68,10 +64,7 @@ class Evaluation:
 
     def write_csv(self, path: Path) -> None:
         """Cells are empty where the protocol has no such value or it is undefined."""
-        with atomic(Path(path)) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.DictWriter(file, COLUMNS)
-            writer.writeheader()
-            writer.writerows({column: csv_cell(value) for column, value in row.items()} for row in self.rows)
+        write_text(Path(path), csv_text(self.rows, COLUMNS))
 
 
 def evaluate(

@@ -10,7 +10,7 @@ from typing import Self
 import cc3d
 import numpy as np
 
-from nnunet_gmln.evaluation.masks import dilate
+from nnunet_gmln.scans.masks import dilate
 
 Compare = Callable[[np.ndarray, np.ndarray], dict[str, float]]
 

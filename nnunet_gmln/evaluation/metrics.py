@@ -1,41 +1,67 @@
-"""Overlap and surface metrics of two 3-D boolean masks."""
+"""The table of metrics: each one's title, unit and direction."""
 
-import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
+from nnunet_gmln.errors import InputError
+from nnunet_gmln.evaluation.protocols import Protocol
 
-from nnunet_gmln.evaluation.masks import bounding_box
-from nnunet_gmln.evaluation.surfaces import NSD_TOLERANCES_MM, Spacing, hd95, surface_dice
-
-
-def compare_masks(
-    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, *, penalty: float, with_nsd: bool
-) -> dict[str, float]:
-    """Dice, HD95 and, if asked for, surface Dice. `penalty` is the HD95 when exactly one mask is empty."""
-    sizes = int(np.count_nonzero(reference)), int(np.count_nonzero(prediction))
-    if not all(sizes):
-        return flat_scores(0, penalty, with_nsd) if any(sizes) else flat_scores(1, 0, with_nsd)
-    box = bounding_box(reference | prediction)
-    reference, prediction = reference[box], prediction[box]
-    scores = {
-        "dice": 2 * int(np.count_nonzero(reference & prediction)) / sum(sizes),
-        "hd95": hd95(reference, prediction, spacing),
-    }
-    return scores | (surface_dice(reference, prediction, spacing) if with_nsd else {})
+if TYPE_CHECKING:
+    from nnunet_gmln.evaluation.scoring import Scores
 
 
-def flat_scores(overlap: float, distance: float, with_nsd: bool) -> dict[str, float]:
-    """The scores where there is nothing to measure."""
-    surface = dict.fromkeys(NSD_TOLERANCES_MM, float(overlap)) if with_nsd else {}
-    return {"dice": float(overlap), "hd95": float(distance), **surface}
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    name: str
+    unit: str = "points"  # of a percentage; scores hold such a metric as a share of 1
+    higher_is_better: bool = True
+    needs_nsd: bool = False
+    needs_lesions: bool = False
+    ranks: bool = True  # whether it is defined for every case
+
+    @staticmethod
+    def of(protocol: Protocol, key: str | None = None) -> "Metric":
+        """By default the one that the challenge ranks by."""
+        known = [
+            metric.key
+            for metric in METRICS.values()
+            if metric.ranks and (protocol.with_nsd or not metric.needs_nsd)
+            and (protocol.lesion_rules or not metric.needs_lesions)
+        ]  # fmt: skip
+        if key is not None and key.lower() not in known:
+            raise InputError(f"The protocol {protocol} has no metric {key!r}, only: {', '.join(known)}.")
+        return METRICS[key.lower() if key else "lesion_dice" if protocol.lesion_rules else "dice"]
+
+    @property
+    def is_share(self) -> bool:
+        return self.unit == "points"
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({'%' if self.is_share else self.unit})"
+
+    def values(self, scores: "Scores") -> list[float]:
+        """By region, in the metric's unit."""
+        return [region[self.key] * (100 if self.is_share else 1) for region in scores.values()]
+
+    def merit(self, scores: "Scores") -> float:
+        values = self.values(scores)
+        return sum(values) / len(values) * (1 if self.higher_is_better else -1)
 
 
-def detection_rates(reference: np.ndarray, prediction: np.ndarray, voxels: int) -> dict[str, float]:
-    """Sensitivity and specificity, for masks cut from an image of `voxels` voxels. NaN where undefined."""
-    positives, predicted = int(np.count_nonzero(reference)), int(np.count_nonzero(prediction))
-    hits = int(np.count_nonzero(reference & prediction))
-    negatives = voxels - positives
-    return {
-        "sensitivity": hits / positives if positives else math.nan if predicted else 1.0,
-        "specificity": 1 - (predicted - hits) / negatives if negatives else math.nan,
-    }
+METRICS = {
+    metric.key: metric
+    for metric in (
+        Metric("dice", "Dice"),
+        Metric("hd95", "HD95", "mm", higher_is_better=False),
+        Metric("lesion_dice", "Lesion-wise Dice", needs_lesions=True),
+        Metric("lesion_hd95", "Lesion-wise HD95", "mm", higher_is_better=False, needs_lesions=True),
+        Metric("sensitivity", "Sensitivity", ranks=False),
+        Metric("specificity", "Specificity", ranks=False),
+        Metric("nsd_05", "NSD at 0.5 mm", needs_nsd=True),
+        Metric("nsd_10", "NSD at 1 mm", needs_nsd=True),
+        Metric("lesion_nsd_05", "Lesion-wise NSD at 0.5 mm", needs_nsd=True, needs_lesions=True),
+        Metric("lesion_nsd_10", "Lesion-wise NSD at 1 mm", needs_nsd=True, needs_lesions=True),
+    )
+}

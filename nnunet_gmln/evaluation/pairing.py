@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnunet_gmln.brats import names
-from nnunet_gmln.brats.cases import find_labels, walk
 from nnunet_gmln.brats.editions import editions_named_by
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans import names
+from nnunet_gmln.scans.cases import find_labels, walk
 
 _Files = dict[str, tuple[str, list[Path]]]  # name and files, by case key
 _MASK_SUFFIX = re.compile(

@@ -13,11 +13,11 @@ from nnunet_gmln.brats.editions import (
     edition_with_labels,
     editions_named_by,
 )
-from nnunet_gmln.brats.scans import read_only_candidate
-from nnunet_gmln.brats.volumes import Volume
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.conventions import Convention
 from nnunet_gmln.evaluation.pairing import Pair
+from nnunet_gmln.scans.checking import read_only_candidate
+from nnunet_gmln.scans.volumes import Volume
 
 IGNORED = 2**16 - 1  # nnU-Net's ignore label, whatever its stored value
 

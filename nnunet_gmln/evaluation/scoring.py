@@ -10,10 +10,10 @@ from nnunet_gmln.brats.editions import get_edition
 from nnunet_gmln.brats.labels import as_labels, check_values
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.lesions import Lesions, score_lesions
-from nnunet_gmln.evaluation.masks import bounding_box
-from nnunet_gmln.evaluation.metrics import compare_masks, detection_rates, flat_scores
+from nnunet_gmln.evaluation.overlap import compare_masks, detection_rates, flat_scores
 from nnunet_gmln.evaluation.protocols import Protocol, get_protocol
 from nnunet_gmln.evaluation.surfaces import Spacing
+from nnunet_gmln.scans.masks import bounding_box
 
 Scores = dict[str, dict[str, float]]  # by region, then by metric
 

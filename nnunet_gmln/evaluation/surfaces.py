@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from surface_distance.lookup_tables import create_table_neighbour_code_to_surface_area
 
-from nnunet_gmln.evaluation.masks import border
+from nnunet_gmln.scans.masks import border
 
 Spacing = tuple[float, ...]
 NSD_TOLERANCES_MM = {"nsd_05": 0.5, "nsd_10": 1.0}

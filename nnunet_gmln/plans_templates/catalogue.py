@@ -1,5 +1,6 @@
 """The named templates."""
 
+import sys
 import tomllib
 from dataclasses import dataclass, field
 from functools import cache
@@ -7,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.user_modules import load_modules
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,22 @@ class Template:
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-@cache
 def templates() -> dict[str, Template]:
+    """Ours, and one for each network that a user's module registers."""
+    load_modules()
+    if "nnunet_gmln.architectures" not in sys.modules:  # then nothing is registered, and torch need not load
+        return _ours()
+    from nnunet_gmln.architectures import NETWORKS
+
+    registered = (
+        Template(name.lower(), f"{name}, from {network.__module__}", name)
+        for name, network in NETWORKS.items()
+    )
+    return _ours() | {template.name: template for template in registered if template.name not in _ours()}
+
+
+@cache
+def _ours() -> dict[str, Template]:
     entries = tomllib.loads((files("nnunet_gmln.plans_templates") / "templates.toml").read_text("utf-8"))
     return {name: Template(name, **entry) for name, entry in entries.items()}
 

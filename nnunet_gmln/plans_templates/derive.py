@@ -3,16 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import read_json, write_json
-from nnunet_gmln.plans_templates.catalogue import template_named
-from nnunet_gmln.plans_templates.networks import architecture_entry, setting_names
+from nnunet_gmln.plans_templates.catalogue import Template, template_named
+from nnunet_gmln.plans_templates.networks import architecture_entry, network_in, setting_names
 from nnunet_gmln.plans_templates.recipe import PLANS_FORMAT, PLANS_KEY, Recipe, checked_settings
 
 MAX_PATCH_SIDE = 1024
@@ -38,6 +36,18 @@ def derive_plans(
     name = name or default_plans_name(template)
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*(_[A-Za-z0-9.-]+)*", name):
         raise InputError(f"{name!r} cannot name plans: use letters, digits, '.', '-' and single underscores.")
+    configurations, inherited = _single_stage_3d(source), source.get(PLANS_KEY, {})
+    first = next(iter(configurations.values()))
+    if preset.network is None and (
+        in_source := network_in(first)
+    ):  # the source's own network, with its settings
+        preset = Template(
+            inherited.get("template", template), "", in_source, first["architecture"]["arch_kwargs"]
+        )
+    elif preset.network is not None and "pretrained" in inherited:
+        raise InputError(
+            f"A pretrained model brings its own network, so it cannot go with the template {template}."
+        )
     network_keys = setting_names(preset.network) if preset.network else []
     known = [*Recipe.model_fields, *network_keys]
     for key in settings.keys() - set(known):
@@ -46,7 +56,6 @@ def derive_plans(
     if patch_size is not None and not all(1 <= side <= MAX_PATCH_SIDE for side in patch_size):
         raise InputError(f"Each side of the patch must be between 1 and {MAX_PATCH_SIDE}.")
 
-    configurations = _single_stage_3d(source)
     for configuration in configurations.values():
         if batch_size is not None:
             configuration["batch_size"] = batch_size
@@ -54,35 +63,11 @@ def derive_plans(
             configuration["patch_size"] = list(patch_size)
         if preset.network is not None:
             configuration["architecture"] = architecture_entry(preset.network, network_settings)
-        elif patch_size is not None:
+        elif patch_size is not None and "pretrained" not in inherited:  # whose weights fix the stages
             _fit_unet_to_patch(configuration)
-    section = {"format": PLANS_FORMAT, "template": template, "training": checked_settings(settings)}
+    section = {"format": PLANS_FORMAT, "template": preset.name, "training": checked_settings(settings)}
+    section |= {key: inherited[key] for key in inherited.keys() & {"pretrained"}}
     return {**source, "plans_name": name, "configurations": configurations, PLANS_KEY: section}
-
-
-def read_plans(preprocessed: Path, name: str) -> dict[str, Any]:
-    path = preprocessed / f"{name}.json"
-    if not path.is_file():
-        raise InputError(f"{path} does not exist. Run nnUNetv2_plan_and_preprocess for this dataset first.")
-    plans = read_json(path)
-    if not isinstance(plans, dict) or "configurations" not in plans:
-        raise InputError(f"{path} is not a plans file.")
-    return plans
-
-
-def write_plans(preprocessed: Path, plans: Mapping[str, Any], *, overwrite: bool = False) -> Path:
-    """Writes beside the source plans. A file that we did not write is never replaced."""
-    path = preprocessed / f"{plans['plans_name']}.json"
-    if path.exists():
-        existing = read_plans(preprocessed, plans["plans_name"])
-        if PLANS_KEY not in existing:
-            raise InputError(f"{path} holds plans that nnunet-gmln did not write. Choose another --name.")
-        if existing != plans and not overwrite:
-            raise InputError(
-                f"{path} exists with other settings. Choose another --name, or pass --overwrite."
-            )
-    write_json(path, plans)
-    return path
 
 
 def _single_stage_3d(source: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

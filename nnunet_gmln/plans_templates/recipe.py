@@ -10,6 +10,8 @@ from nnunet_gmln.errors import InputError
 PLANS_KEY = "nnunet_gmln"
 PLANS_FORMAT = 1
 
+_RATE_AND_DECAY = {"sgd": (1e-2, 3e-5), "adam": (3e-4, 3e-5), "adamw": (1e-3, 0.01), "muon": (2e-3, 0.05)}
+
 
 class Recipe(BaseModel):
     """How a network is trained. The defaults are stock nnU-Net's; "dataset" is one pass over the cases."""
@@ -42,11 +44,18 @@ class Recipe(BaseModel):
                 f"The training setting {problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}."
             ) from None
 
+    def with_defaults_for(self, optimizer: str) -> "Recipe":
+        """Another optimiser brings its own rate and decay: Muon's decay is 1,667 times that of SGD."""
+        if optimizer == self.optimizer:
+            return self
+        rate, decay = _RATE_AND_DECAY[optimizer]
+        return self.updated({"optimizer": optimizer, "learning_rate": rate, "weight_decay": decay})
+
 
 def training_settings(plans: Mapping[str, Any]) -> dict[str, Any]:
     """The checked settings that a plans file gives; none for stock plans."""
     section = plans.get(PLANS_KEY, {})
-    for key in section.keys() - {"format", "template", "training"}:
+    for key in section.keys() - {"format", "template", "training", "pretrained"}:
         raise InputError(f"Unknown key {key!r} under {PLANS_KEY!r} in {plans['plans_name']}.json.")
     if section.get("format", PLANS_FORMAT) != PLANS_FORMAT:
         raise InputError(f"{plans['plans_name']}.json was written by a newer nnunet-gmln. Upgrade to use it.")

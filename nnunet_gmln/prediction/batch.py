@@ -9,11 +9,11 @@ from functools import partial
 
 from torch import Tensor
 
-from nnunet_gmln.brats.cases import Case
-from nnunet_gmln.brats.scans import CaseError
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.outputs import OutputFolder
 from nnunet_gmln.prediction.segmenter import Prepared, Segmenter
+from nnunet_gmln.scans.cases import Case
+from nnunet_gmln.scans.checking import CaseError
 
 _CASES_IN_FLIGHT = {"cuda": 3, "cpu": 1}
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.prediction.model import Model
 from nnunet_gmln.prediction.presets import Preset
 from nnunet_gmln.prediction.rounding import is_too_close_to_call
 from nnunet_gmln.prediction.tiles import Box, Tiling
+from nnunet_gmln.results.model import Model
 from nnunet_gmln.runtime.choice import Report
 from nnunet_gmln.runtime.inference import Inference, detach
 

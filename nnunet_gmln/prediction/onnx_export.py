@@ -8,7 +8,7 @@ import torch
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import atomic
-from nnunet_gmln.prediction.model import Model
+from nnunet_gmln.results.model import Model
 
 _TOLERANCE = 2e-3  # of the logits' norm
 

@@ -1,7 +1,5 @@
 """An output folder that a rerun can trust: each mask has a receipt of what made it."""
 
-import csv
-import json
 import pickle
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -10,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from nnunet_gmln.brats.cases import Case
-from nnunet_gmln.brats.scans import CaseError
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import atomic, csv_cell, write_json
+from nnunet_gmln.files import atomic, csv_text, read_json, write_json, write_text
 from nnunet_gmln.prediction.segmenter import Segmentation, Segmenter
+from nnunet_gmln.scans.cases import Case
+from nnunet_gmln.scans.checking import CaseError
 
 VOLUMES_FILE = "volumes.csv"
 
@@ -96,29 +94,19 @@ class OutputFolder:
         """A row for every mask of ours in the folder, also from earlier runs."""
         names = sorted(path.stem for path in (self.folder / _RECEIPTS).glob("*.json"))
         rows = [
-            {"case": csv_cell(name)}
-            | {f"{csv_cell(k)}_ml": f"{v:.3f}" for k, v in self._receipt(name)["volumes_ml"].items()}
+            {"case": name} | {f"{k}_ml": f"{v:.3f}" for k, v in self._receipt(name)["volumes_ml"].items()}
             for name in names
             if name not in without and self._path(name, ".nii.gz").exists()
         ]
-        if not names:
-            return
-        with (
-            atomic(self.folder / VOLUMES_FILE) as draft,
-            draft.open("w", encoding="utf-8", newline="") as file,
-        ):
-            table = csv.DictWriter(
-                file, list(dict.fromkeys(["case", *(column for row in rows for column in row)]))
-            )
-            table.writeheader()
-            table.writerows(rows)
+        if names:
+            write_text(self.folder / VOLUMES_FILE, csv_text(rows, [] if rows else ["case"]))
 
     def _path(self, case: str, ending: str) -> Path:
         return self.folder / f"{case}{ending}"
 
     def _receipt(self, case: str) -> dict[str, Any]:
         path = self.folder / _RECEIPTS / f"{case}.json"
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+        return read_json(path, dict) if path.is_file() else {}
 
 
 def _input_files(case: Case) -> list[Path]:

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.image import imsave
 
-from nnunet_gmln.evaluation.overlay import draw_overlay, fullest_slice, upright
 from nnunet_gmln.files import atomic
 from nnunet_gmln.prediction.segmenter import Segmentation
+from nnunet_gmln.scans.overlay import draw_overlay, fullest_slice, upright
 
 
 def write_overlay(segmentation: Segmentation, path: Path) -> None:

@@ -13,20 +13,21 @@ import torch
 from nnunetv2.inference.export_prediction import convert_predicted_logits_to_segmentation_with_correct_shape
 from torch import Tensor
 
-from nnunet_gmln.brats.cases import Case, case_from_files, find_cases
 from nnunet_gmln.brats.labels import count_labels, translate
 from nnunet_gmln.brats.postprocessing import Postprocessing
 from nnunet_gmln.brats.record import Record
-from nnunet_gmln.brats.scans import CaseError, Expectations, Scan, read_scan
-from nnunet_gmln.brats.volumes import MAX_VOXELS
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.ensemble import Ensemble, Progress
-from nnunet_gmln.prediction.loading import load_model
 from nnunet_gmln.prediction.presets import preset_named
+from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.runtime.choice import Report
 from nnunet_gmln.runtime.hardware import choose_device
 from nnunet_gmln.runtime.paths import requested_words
 from nnunet_gmln.runtime.setup import prepare_process
+from nnunet_gmln.scans.cases import Case, case_from_files, find_cases
+from nnunet_gmln.scans.checking import CaseError, Expectations, Scan, read_scan
+from nnunet_gmln.scans.volumes import MAX_VOXELS
+from nnunet_gmln.user_modules import load_modules
 
 PathName = str | PathLike[str]
 
@@ -67,6 +68,7 @@ class Segmenter:
         device: Default: the GPU if there is one.
         mirroring: Overrides the preset.
         postprocess: Apply the thresholds that `nnunet-gmln compare` fitted for this model.
+        modules: Python files or modules with your own network or trainer. They are imported.
         report: Gets the lines that say how the network runs. Default: the logger "nnunet_gmln".
     """
 
@@ -79,6 +81,7 @@ class Segmenter:
         device: str | None = None,
         mirroring: bool | None = None,
         postprocess: bool = False,
+        modules: Sequence[PathName] = (),
         report: Report = _LOG.info,
     ) -> None:
         self.preset = preset_named(preset)
@@ -87,6 +90,7 @@ class Segmenter:
         self.device = choose_device(device)
         requested_words()  # a misspelt one is no fault of a case
         prepare_process(self.device)
+        load_modules(modules)
         self.model = load_model(model, folds)
         description = self.model.description
         self._record = Record.of(description.dataset_json)
@@ -94,6 +98,8 @@ class Segmenter:
         self.expected = Expectations.of_model(
             description.dataset_json, self.model.configuration.use_mask_for_norm
         )
+        if self._record is not None:
+            self.expected = Expectations(self.expected.channels, True, self._record.skull_stripped)
         self._orientation = _training_orientation(description.plans["image_reader_writer"], self.expected)
         if postprocess and (description.postprocessing is None or self._record is None):
             raise InputError(

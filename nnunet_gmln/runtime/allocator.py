@@ -1,7 +1,6 @@
 """Keeps glibc from handing large tensors back to the system after every layer, and its heap from bloating."""
 
 import ctypes
-import os
 import platform
 from functools import cache
 
@@ -29,7 +28,6 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MXFAST, 0)  # small blocks that are kept aside stop free neighbours from merging
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch reads this when it first allocates
         _reuses = True
 
 

@@ -173,7 +173,9 @@ def attach(network: nn.Module, report: Report = print) -> Inference:
 
 
 def detach(network: nn.Module) -> nn.Module:
-    if isinstance(forward := vars(network).get("forward"), _AttachedForward):
-        forward.inference.stop()
-        del network.forward
+    """Also from the modules inside it, since a user's network may wrap one of ours."""
+    for module in network.modules():
+        if isinstance(forward := vars(module).get("forward"), _AttachedForward):
+            forward.inference.stop()
+            del module.forward
     return network

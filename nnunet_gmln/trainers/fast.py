@@ -1,83 +1,206 @@
 """The training loop on our data pipeline and step."""
 
+from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
-from math import ceil, prod
+from math import ceil, isfinite, prod
 from pathlib import Path
-from time import time
-from typing import Any
+from time import monotonic, time
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from nnunetv2.training.dataloading.nnunet_dataset import infer_dataset_class
+from nnunetv2.utilities.label_handling.label_handling import determine_num_input_channels
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import nn
 
+from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.plans_templates import networks
+from nnunet_gmln.plans_templates.recipe import Recipe
+from nnunet_gmln.results.checkpoints import CHECKPOINT_FORMAT, OUR_KEY, read_checkpoint, with_plain_numbers
+from nnunet_gmln.results.fold import BEST_CHECKPOINT, FINAL_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_gmln.runtime import inference
-from nnunet_gmln.runtime.choice import choose
 from nnunet_gmln.runtime.graphs import Replayed
 from nnunet_gmln.runtime.paths import requested_words
-from nnunet_gmln.runtime.runner import Runner
 from nnunet_gmln.runtime.setup import prepare_process
+from nnunet_gmln.trainers import ranks
 from nnunet_gmln.trainers.background import BackgroundWriter
+from nnunet_gmln.trainers.data.augmentation import DeviceTransform
+from nnunet_gmln.trainers.data.cache import CaseCache
 from nnunet_gmln.trainers.data.loader import DeviceLoader
-from nnunet_gmln.trainers.optimisers import learning_rate_at
-from nnunet_gmln.trainers.parts import TrainerParts
+from nnunet_gmln.trainers.data.pipeline import SeededLoader, device_loaders
+from nnunet_gmln.trainers.losses import build_loss
+from nnunet_gmln.trainers.optimisers import Schedule, build_optimiser
 from nnunet_gmln.trainers.progress import Progress
 from nnunet_gmln.trainers.progress_plot import plot_progress
-from nnunet_gmln.trainers.step import Learner, Steps
-from nnunet_gmln.trainers.step_trial import TrainingStep
-
-CHECKPOINT_KEY = "nnunet_gmln"
-CHECKPOINT_FORMAT = 1
+from nnunet_gmln.trainers.safe import SafeTrainer
+from nnunet_gmln.trainers.step import Learner
+from nnunet_gmln.trainers.stepper import Stepper, on_host
 
 _STEPS_TO_SETTLE = Replayed.WARM_UP_CALLS + 2  # by then a step has taken the memory that it needs
 
 
-class FastTrainer(TrainerParts):
+class FastTrainer(SafeTrainer):
     """Results of steps stay on the device until the epoch ends or a checkpoint is due."""
 
+    usable_settings = frozenset(Recipe.model_fields)
+    papers_batch: ClassVar[tuple[int, list[int]] | None] = None  # its size and its patch
+
+    network: Any
     device: torch.device
     current_epoch: int
+    enable_deep_supervision: bool
     _best_ema: float | None
+    _cache: CaseCache | None = None
 
-    def initialize(self) -> None:
+    @classmethod
+    def check_usable(cls, plans: dict[str, Any], configuration: str, device: torch.device) -> None:
+        if configuration in plans["configurations"]:
+            manager = PlansManager(plans).get_configuration(configuration)
+            if len(manager.patch_size) != 3:
+                raise InputError(
+                    f"{cls.__name__} trains 3-D networks, and {configuration} is 2-D. Use 3d_fullres."
+                )
+            if manager.previous_stage_name is not None:
+                raise InputError(
+                    f"{configuration} is a cascade, whose extra input channels {cls.__name__} does not load or "
+                    "augment. Use 3d_fullres."
+                )
+            if cls.network_without_trainer():
+                networks.network_and_settings(cls.network_name, manager)
+        if device.type not in ("cuda", "cpu"):
+            raise InputError(f"{cls.__name__} runs on cuda and cpu, not on {device.type}.")
+        requested_words()
+        super().check_usable(plans, configuration, device)
+
+    @classmethod
+    def build_network_architecture(
+        cls,
+        plans_manager: PlansManager,
+        configuration_manager: ConfigurationManager,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = True,
+    ) -> nn.Module:
+        sizes = num_input_channels, num_output_channels
+        network = networks.build_network(
+            cls.network_name, configuration_manager, *sizes, deep_supervision=enable_deep_supervision
+        )
+        inference.attach(network)  # for nnUNetv2_predict
+        return network
+
+    def build_parts(self) -> None:
+        """As stock does, but `self.network` stays the plain module: the step compiles it and averages over ranks."""
         if self.my_init_kwargs["device"].type == "cpu":
-            self.device = torch.device("cpu")  # stock puts every rank on a GPU
-        requested_words()  # a misspelt one is refused before any results are moved
+            self.device, self.grad_scaler = torch.device("cpu"), None  # stock puts every rank on a GPU
         prepare_process(self.device)
-        super().initialize()
-        self._runner: Runner[Steps] | None = None
-        self._rate: float | None = None
-        self._peak = 0
+        self._set_batch_size_and_oversample()
+        plans, configuration = self.plans_manager, self.configuration_manager
+        self.num_input_channels = determine_num_input_channels(plans, configuration, self.dataset_json)
+        sizes = self.num_input_channels, self.label_manager.num_segmentation_heads
+        network = networks.build_as_a_trainer_does(
+            self.build_network_architecture,
+            plans,
+            configuration,
+            *sizes,
+            deep_supervision=self.enable_deep_supervision,
+        )
+        self.network = inference.detach(network).to(self.device)
+        if "set_deep_supervision_enabled" not in self._overrides and not networks.has_deep_supervision(
+            network
+        ):
+            self.enable_deep_supervision = False
+        if self.is_ddp:
+            self.network = ranks.shared(self.network, has_own_step="train_step" in self._overrides)
+        self.optimizer, scheduler = self.configure_optimizers()
+        self.lr_scheduler = scheduler or Schedule(self.optimizer, self._follow_attributes())
+        self.loss = self._build_loss()
+        self.dataset_class = infer_dataset_class(self.preprocessed_dataset_folder)
+        self.was_initialized = True
+        self.logger.update_config(
+            {"hparas": self.recipe.model_dump() | {"batch_size": configuration.batch_size}}
+        )
+
+        self._stepper = Stepper(self.steps_to_come, self.print_to_log_file, self._free_memory)
         self._progress = Progress() if self.recipe.seed is None else Progress(self.recipe.seed)
         self._background = BackgroundWriter()
-        self._steps_since_start = 0
+        self._steps_since_start = self._peak = 0
+
+    def _do_i_compile(self) -> bool:
+        return False
+
+    def optimiser_and_schedule(self) -> tuple[Any, Any]:
+        optimiser = build_optimiser(self.network, self.recipe)
+        return optimiser, Schedule(optimiser, self.recipe)
+
+    def _build_loss(self) -> nn.Module:
+        return build_loss(
+            self.label_manager,
+            self._get_deep_supervision_scales(),
+            batch_dice=self.configuration_manager.batch_dice,
+            over_ranks=self.is_ddp,
+            trains_last_head=self._output_strides() is not None,
+        )
+
+    def _output_strides(self) -> tuple[int, ...] | None:
+        return getattr(getattr(self.network, "decoder", None), "output_strides", None)
+
+    def _get_deep_supervision_scales(self) -> list[list[float]] | None:
+        if self.enable_deep_supervision and (strides := self._output_strides()):
+            return [[1 / stride] * 3 for stride in strides]
+        return super()._get_deep_supervision_scales()
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        networks.set_deep_supervision(self.network, enabled and self.enable_deep_supervision)
+
+    def plot_network_architecture(self) -> None:
+        """Stock's drawing needs a package that no longer works."""
+
+    def get_device_transforms(self) -> list[DeviceTransform]:
+        """Further augmentation of each training patch, after nnU-Net's and on the device."""
+        return []
+
+    def _reason_for_stock_loader(self) -> str | None:
+        for method in {"get_training_transforms", "get_validation_transforms"} & set(self._overrides):
+            return f"{type(self).__name__} overrides {method}"
+        if self.recipe.loader == "stock" and self.recipe.augmentation != "nnunet":
+            raise InputError(f"loader=stock cannot give augmentation={self.recipe.augmentation}.")
+        return "the recipe asks for it" if self.recipe.loader == "stock" else None
+
+    def settings_as_run(self) -> dict[str, Any]:
+        return super().settings_as_run() | ({"loader": "stock"} if self._reason_for_stock_loader() else {})
+
+    def get_dataloaders(self) -> tuple[Any, Any]:
+        if (reason := self._reason_for_stock_loader()) is None:
+            training, validation = device_loaders(self, self.recipe, self.get_device_transforms())
+            self._cache = training.cache
+            return training, validation
+        if self.get_device_transforms():
+            raise InputError(f"get_device_transforms needs our loader, which is not used because {reason}.")
+        self.print_to_log_file(f"Using nnU-Net's CPU loader, which is slower, because {reason}.")
+        stocks = super().get_dataloaders()
+        return stocks if self.recipe.seed is None else (SeededLoader(stocks[0]), SeededLoader(stocks[1]))
 
     def on_train_start(self) -> None:
         super().on_train_start()
         self.print_to_log_file(f"Data seed: {self._progress.seed}.")
+        sizes = self.configuration_manager.batch_size, list(self.configuration_manager.patch_size)
+        if self.papers_batch not in (None, sizes):
+            self.print_to_log_file(
+                f"The batch size and the patch, {sizes}, are the plans' and not the paper's, {self.papers_batch}. "
+                "`nnunet-gmln plans --batch-size --patch-size` sets them."
+            )
+        for method in sorted({"train_step", "validation_step"} & set(self._overrides)):
+            self.print_to_log_file(
+                f"{type(self).__name__} overrides {method}, so each step waits for the device, and what does not "
+                "go through ours takes no fast path."
+            )
         first_batches = (self._step_index(), self.current_epoch * self.num_val_iterations_per_epoch)
         for stream, loader in enumerate((self.dataloader_train, self.dataloader_val)):
-            if isinstance(loader, DeviceLoader):
+            if isinstance(loader, DeviceLoader | SeededLoader):
                 loader.start((self._progress.seed, self.local_rank, stream), first_batches[stream])
-
-    def steps_to_come(self) -> int:
-        """How long a start-up has to repay itself."""
-        return int(self.num_epochs * self.num_iterations_per_epoch - self._step_index())
-
-    def _runner_for(self, batch: list[Tensor]) -> Runner[Steps]:
-        """The path is chosen at the first step, by a trial on its batch."""
-        if self._runner is None:
-            learner = Learner(self.network, self.loss, self.optimizer, self.label_manager, self.grad_scaler)
-            workload = TrainingStep(learner, batch, has_scheduler=self.lr_scheduler is not None)
-            choice = choose(workload, max(1, self.steps_to_come()), self.print_to_log_file)
-            self.path_in_words = f"Training runs as {choice.paths[0]}: {choice.reason}."
-            self.print_to_log_file(self.path_in_words)
-            # A rank that tried a step again would fall out of step with the others.
-            free_memory = self._cache.free_device_memory if self._cache and not self.is_ddp else bool
-            self._runner = Runner(choice, partial(Steps, learner), self.print_to_log_file, free_memory)
-        return self._runner
 
     def run_training(self) -> None:
         self.on_train_start()
@@ -88,93 +211,91 @@ class FastTrainer(TrainerParts):
                 with torch.no_grad():
                     self.on_validation_epoch_start()
                     steps = range(self.num_val_iterations_per_epoch)
-                    self.on_validation_epoch_end(
-                        [self.validation_step(next(self.dataloader_val)) for _ in steps]
-                    )
+                    outputs = [self.validation_step(next(self.dataloader_val)) for _ in steps]
+                    self.on_validation_epoch_end(on_host(outputs))
                 self.on_epoch_end()
         finally:
             for loader in (self.dataloader_train, self.dataloader_val):
-                if isinstance(loader, DeviceLoader):
+                if isinstance(loader, DeviceLoader | SeededLoader):
                     loader.close()
-            if self._runner is not None:
-                self._runner.stop()  # the final validation needs the graphs' memory
+            self._stepper.stop()  # the final validation needs the graphs' memory
             self._background.wait()
         self.on_train_end()
 
     def _train_epoch(self) -> None:
         self.on_train_epoch_start()
-        outputs: list[dict[str, Tensor]] = []
-        while len(self._progress.epoch_losses) + len(outputs) < self.num_iterations_per_epoch:
-            if outputs and self.save_is_due() and self.local_rank == 0:
-                self._record(outputs, finished=False)
-                outputs = []
-                self._save_within_epoch()
-            if self.lr_scheduler is None:
-                self._rate = self._rate_at(self._step_index() + len(outputs))
-            outputs.append(self.train_step(next(self.dataloader_train)))
-        self.on_train_epoch_end(outputs)
+        recorded: list[dict[str, Any]] = []
+        pending: list[dict[str, Any]] = []
+        began = monotonic()
+        while len(self._progress.epoch_losses) + len(pending) < self.num_iterations_per_epoch:
+            if pending and self.save_is_due() and self.local_rank == 0:
+                recorded, pending, count = recorded + self._record(pending, finished=False), [], len(pending)
+                self._save_within_epoch((monotonic() - began) / count)
+                began = monotonic()
+            if isinstance(self.lr_scheduler, Schedule):
+                self.lr_scheduler.set_step(self._step_index() + len(pending))
+            pending.append(self.train_step(next(self.dataloader_train)))
+            self._after_a_step()
+        self.on_train_epoch_end(
+            recorded + self._record(pending, finished=self.current_epoch == self.num_epochs - 1)
+        )
+        self._progress.epoch_losses = []
 
     def _step_index(self) -> int:
         return int(self.current_epoch * self.num_iterations_per_epoch + len(self._progress.epoch_losses))
 
-    def _rate_at(self, step: int) -> float:
-        return learning_rate_at(step, self.recipe, self.num_iterations_per_epoch)
+    def steps_to_come(self) -> int:
+        """How long a start-up has to repay itself."""
+        return int(self.num_epochs * self.num_iterations_per_epoch - self._step_index())
 
-    def on_train_epoch_start(self) -> None:
-        if self.lr_scheduler is not None:  # a subclass brought its own
-            super().on_train_epoch_start()
-            return
-        self.network.train()
-        rate = self._rate_at(self._step_index())
-        self.print_to_log_file("")
-        self.print_to_log_file(f"Epoch {self.current_epoch}")
-        self.print_to_log_file(f"Current learning rate: {rate:.3g}")
-        self.logger.log("lrs", rate, self.current_epoch)
+    def _learner(self) -> Learner:
+        is_ours = isinstance(self.lr_scheduler, Schedule) and self.lr_scheduler.optimizer is self.optimizer
+        return Learner(
+            self.network, self.loss, self.optimizer, self.label_manager, self.grad_scaler, not is_ours
+        )
 
-    def _on_device(self, batch: dict[str, Any]) -> list[Tensor]:
-        targets = batch["target"] if isinstance(batch["target"], list) else [batch["target"]]
-        return [tensor.to(self.device, non_blocking=True) for tensor in (batch["data"], *targets)]
+    def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:
+        output = self._stepper.train(self._learner(), batch)
+        return on_host([output])[0] if "train_step" in self._overrides else output
 
-    def train_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        tensors = self._on_device(batch)
-        loss, skipped = self._runner_for(tensors).run(lambda steps: steps.train(*tensors, rate=self._rate))
+    def validation_step(self, batch: dict[str, Any]) -> dict[str, Any]:
+        output = self._stepper.validate(self._learner(), batch)
+        return on_host([output])[0] if "validation_step" in self._overrides else output
+
+    def _after_a_step(self) -> None:
         self._steps_since_start += 1
         if self._steps_since_start == _STEPS_TO_SETTLE:
             self.peak_memory()
         if self._cache is not None and self._steps_since_start >= _STEPS_TO_SETTLE:
             self._cache.share_device()
-        return {"loss": loss, "skipped": skipped}
 
-    def _record(self, outputs: list[dict[str, Tensor]], *, finished: bool) -> None:
-        losses, skips = (
-            torch.stack([output[key] for output in outputs]).tolist() for key in ("loss", "skipped")
-        )
+    def _free_memory(self) -> bool:
+        """A rank that tried a step again would fall out of step with the others."""
+        return self._cache is not None and not self.is_ddp and self._cache.free_device_memory()
+
+    def _record(self, outputs: list[dict[str, Any]], *, finished: bool) -> list[dict[str, Any]]:
+        outputs = on_host(outputs)
+        losses = [float(output["loss"]) for output in outputs]
+        skips = [bool(output.get("skipped")) or not isfinite(output["loss"]) for output in outputs]
         self._progress.record(losses, skips)
         if any(skips):
             total = self._progress.skipped_steps
             self.print_to_log_file(f"Skipped {sum(skips)} steps that were not finite ({total} in this run).")
         self._progress.check_learning(finished=finished)
+        return outputs
 
-    def on_train_epoch_end(self, train_outputs: list[dict[str, Tensor]]) -> None:
-        self._record(train_outputs, finished=self.current_epoch == self.num_epochs - 1)
-        losses = [loss for loss in self._progress.epoch_losses if loss is not None]
-        self.logger.log(
-            "train_losses", float(np.mean(losses)) if losses else float("nan"), self.current_epoch
-        )
-        self._progress.epoch_losses = []
+    def on_train_epoch_end(self, train_outputs: list[dict[str, Any]]) -> None:
+        self.logger.log("train_losses", self._progress.epoch_loss, self.current_epoch)
 
-    def validation_step(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        tensors = self._on_device(batch)
-        loss, counts, _ = self._runner_for(tensors).run(lambda steps: steps.validate(*tensors))
-        return {"loss": loss, "counts": counts}
-
-    def on_validation_epoch_end(self, val_outputs: list[dict[str, Tensor]]) -> None:
-        loss = torch.stack([output["loss"] for output in val_outputs]).mean()
-        counts = torch.stack([output["counts"] for output in val_outputs]).sum(0)
+    def on_validation_epoch_end(self, val_outputs: list[dict[str, Any]]) -> None:
+        keys = ("tp_hard", "fp_hard", "fn_hard")
+        counts = torch.tensor(np.sum([[output[key] for key in keys] for output in val_outputs], 0, float))
+        loss = torch.tensor(np.mean([output["loss"] for output in val_outputs], dtype=float))
         if self.is_ddp:
+            counts, loss = counts.to(self.device), loss.to(self.device)
             dist.all_reduce(loss.div_(dist.get_world_size()))
             dist.all_reduce(counts)
-        hits, false_alarms, misses = counts.double()
+        hits, false_alarms, misses = counts
         dice = 2 * hits / (2 * hits + false_alarms + misses)
         # With no foreground in any patch the mean is NaN, which would stay in the moving average for good.
         self.logger.log("mean_fg_dice", dice.nanmean().nan_to_num().item(), self.current_epoch)
@@ -184,8 +305,8 @@ class FastTrainer(TrainerParts):
     def on_epoch_end(self) -> None:
         self.logger.log("epoch_end_timestamps", time(), self.current_epoch)
         self.peak_memory()
-        curves = self.logger.get_checkpoint()
-        latest = {key: values[-1] for key, values in curves.items()}
+        curves = with_plain_numbers(self.logger.get_checkpoint())
+        latest = {key: values[-1] for key, values in curves.items() if values}
         self.print_to_log_file(f"train_loss {latest['train_losses']:.4f}")
         self.print_to_log_file(f"val_loss {latest['val_losses']:.4f}")
         self.print_to_log_file("Pseudo dice", [round(dice, 4) for dice in latest["dice_per_class_or_region"]])
@@ -197,12 +318,13 @@ class FastTrainer(TrainerParts):
             self._best_ema = latest["ema_fg_dice"]
             self.print_to_log_file(f"New best EMA pseudo Dice: {self._best_ema:.4f}")
         if self.current_epoch == 0 or self.save_is_due():
-            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+            self.save_checkpoint(str(self._fold.path / LATEST_CHECKPOINT))
         if is_best:
-            self.save_checkpoint(str(Path(self.output_folder, "checkpoint_best.pth")))
+            self.save_checkpoint(str(self._fold.path / BEST_CHECKPOINT))
         if self.local_rank == 0:
             self._background.plot_if_due(curves, self.output_folder)
         self.current_epoch += 1
+        self.report_time_left()
 
     def on_train_end(self) -> None:
         if self.local_rank == 0:
@@ -229,16 +351,21 @@ class FastTrainer(TrainerParts):
         finally:
             inference.detach(self.network)
 
-    def _save_within_epoch(self) -> None:
+    def _save_within_epoch(self, seconds_per_step: float) -> None:
+        self.print_to_log_file(
+            f"Step {len(self._progress.epoch_losses)} of {self.num_iterations_per_epoch}: train_loss "
+            f"{self._progress.epoch_loss:.4f}. "
+            f"About {duration(seconds_per_step * self.steps_to_come())} of training left."
+        )
         self.current_epoch -= 1  # a checkpoint names the epoch after the current one as the next to run
-        self.save_checkpoint(str(Path(self.output_folder, "checkpoint_latest.pth")))
+        self.save_checkpoint(str(self._fold.path / LATEST_CHECKPOINT))
         self.current_epoch += 1
 
     def write_checkpoint(self, path: Path) -> None:
         """Stock's checkpoint, with only tensors and plain values, and our progress beside it."""
         finished_epochs = self.current_epoch + 1
-        checkpoint = {
-            "network_weights": self.network.state_dict(),
+        ours = {"format": CHECKPOINT_FORMAT, "network": self.network_without_trainer()}
+        plain = {
             "optimizer_state": self.optimizer.state_dict(),
             "grad_scaler_state": self.grad_scaler and self.grad_scaler.state_dict(),
             "logging": {
@@ -249,21 +376,16 @@ class FastTrainer(TrainerParts):
             "init_args": self.my_init_kwargs,
             "trainer_name": type(self).__name__,
             "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
-            CHECKPOINT_KEY: {"format": CHECKPOINT_FORMAT, "progress": asdict(self._progress)},
+            OUR_KEY: ours | {"progress": asdict(self._progress)},
         }
-        self._background.save(checkpoint, path)
-        if path.name == "checkpoint_final.pth":
+        self._background.save(
+            {"network_weights": self.network.state_dict(), **with_plain_numbers(plain)}, path
+        )
+        if path.name == FINAL_CHECKPOINT:
             self._background.wait()  # stock deletes the latest checkpoint next
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
-        if not self.was_initialized:
-            self.initialize()
-        checkpoint = torch.load(filename_or_checkpoint, map_location="cpu", weights_only=True)
-        if checkpoint[CHECKPOINT_KEY]["format"] != CHECKPOINT_FORMAT:
-            raise InputError(
-                f"{filename_or_checkpoint} was written by a newer nnunet-gmln. Upgrade to use it."
-            )
-        self.check_continuable()
+        checkpoint = read_checkpoint(Path(filename_or_checkpoint), mapped=False)
         self.network.load_state_dict(checkpoint["network_weights"])
         self.optimizer.load_state_dict(checkpoint["optimizer_state"])
         if checkpoint["grad_scaler_state"] and self.grad_scaler:
@@ -271,4 +393,9 @@ class FastTrainer(TrainerParts):
         self.logger.load_checkpoint(checkpoint["logging"])
         self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]
         self.inference_allowed_mirroring_axes = checkpoint["inference_allowed_mirroring_axes"]
-        self._progress = Progress(**checkpoint[CHECKPOINT_KEY]["progress"])
+
+    def after_loading(self, filename_or_checkpoint: str) -> None:
+        with suppress(
+            InputError, KeyError
+        ):  # a subclass that writes its own checkpoints starts the epoch anew
+            self._progress = Progress(**read_checkpoint(Path(filename_or_checkpoint))[OUR_KEY]["progress"])

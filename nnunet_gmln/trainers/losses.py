@@ -1,10 +1,42 @@
 """nnU-Net's loss and online Dice counts, in forms that never wait for the device."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 import torch.nn.functional as F
-from nnunetv2.training.loss.compound_losses import DC_and_CE_loss
+from nnunetv2.training.loss.compound_losses import DC_and_BCE_loss, DC_and_CE_loss
+from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
+from nnunetv2.training.loss.dice import MemoryEfficientSoftDiceLoss
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from torch import Tensor, nn
+
+
+def build_loss(
+    labels: LabelManager,
+    scales: Sequence[object] | None,
+    *,
+    batch_dice: bool,
+    over_ranks: bool,
+    trains_last_head: bool,
+) -> nn.Module:
+    """Stock's Dice and cross-entropy, for one head or for one at each of `scales`."""
+    dice = {"batch_dice": batch_dice, "do_bg": labels.has_regions, "smooth": 1e-5, "ddp": over_ranks}
+    if labels.has_regions:
+        loss = DC_and_BCE_loss(
+            {}, dice, use_ignore_label=labels.has_ignore_label, dice_class=MemoryEfficientSoftDiceLoss
+        )
+    else:
+        loss = DC_and_CE_loss(
+            dice, {}, ignore_label=labels.ignore_label, dice_class=MemoryEfficientSoftDiceLoss
+        )
+        loss = PartlyLabelledLoss(loss) if labels.has_ignore_label else loss
+    if scales is None:
+        return loss
+    weights = 0.5 ** np.arange(len(scales))
+    if not trains_last_head and len(scales) > 1:
+        weights[-1] = 0  # as stock does
+    return DeepSupervisionWrapper(loss, (weights / weights.sum()).tolist())
 
 
 class PartlyLabelledLoss(nn.Module):

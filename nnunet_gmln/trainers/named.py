@@ -1,9 +1,15 @@
 """The trainers that users name. These names are in checkpoints and folder names, so they never change."""
 
+from functools import cache
+
+from nnunet_gmln import register
+from nnunet_gmln.architectures import NETWORKS
+from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.recipe import Recipe
 from nnunet_gmln.trainers.fast import FastTrainer
 from nnunet_gmln.trainers.safe import SafeTrainer
 
+_PAPERS_BATCH = (2, [128, 128, 128])
 _MUON = {"optimizer": "muon", "weight_decay": 0.05, "schedule": "poly", "warmup_fraction": 0.05}
 _PAPER_EPOCH = {"steps_per_epoch": "dataset", "validation_steps": "dataset"}
 
@@ -23,6 +29,7 @@ class nnUNetTrainerHMNet(FastTrainer):
 class nnUNetTrainerGMLN_paper(FastTrainer):
     network_name = "GMLN"
     recipe_name = "the GMLN-BTS paper's"
+    papers_batch = _PAPERS_BATCH
     default_recipe = Recipe(
         epochs=800,
         optimizer="adamw",
@@ -36,6 +43,7 @@ class nnUNetTrainerGMLN_paper(FastTrainer):
 class nnUNetTrainerHMNet_paper(FastTrainer):
     network_name = "HMNet"
     recipe_name = "the HMNet paper's"
+    papers_batch = _PAPERS_BATCH
     default_recipe = Recipe(
         epochs=500,
         optimizer="adam",
@@ -64,3 +72,34 @@ class nnUNetTrainerStock(SafeTrainer):
 TRAINERS: dict[str, type[SafeTrainer]] = {
     name: trainer for name, trainer in globals().items() if name.startswith("nnUNetTrainer")
 }
+
+
+def trainer_named(name: str) -> type[SafeTrainer] | None:
+    """One of the above, or the one that each registered network has."""
+    network = name.removeprefix("nnUNetTrainer")
+    return TRAINERS.get(name) or (_trainer_of(network) if network in NETWORKS else None)
+
+
+@cache
+def _trainer_of(network: str) -> type[SafeTrainer]:
+    members = {"network_name": network, "__module__": __package__}
+    return type(f"nnUNetTrainer{network}", (nnUNetTrainerFastUNet_Muon,), members)
+
+
+def any_trainer(name: str) -> type:
+    """Whatever `nnUNetv2_train -tr` would find."""
+    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
+
+    register()
+    try:
+        return recursive_find_trainer_class_by_name(name)
+    except (RuntimeError, AssertionError, TypeError):
+        raise InputError(
+            f"There is no trainer {name}. If it is your own, name its file with --module."
+        ) from None
+
+
+@cache
+def with_a_budget(name: str, trainer: str) -> type:
+    """Another trainer as it is, but for what `nnUNetTrainerStock` changes: the budget, and how it saves."""
+    return type(name, (nnUNetTrainerStock, any_trainer(trainer)), {"__module__": __package__})

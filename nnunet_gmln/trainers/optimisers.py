@@ -28,6 +28,25 @@ def learning_rate_at(step: int, recipe: Recipe, steps_per_epoch: int) -> float:
     return recipe.learning_rate * (1 - (step - warmup) / (total - warmup)) ** 0.9
 
 
+def set_rate(optimiser: torch.optim.Optimizer, rate: float | Tensor) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = rate
+
+
+class Schedule:
+    """A recipe's rates, in the place of nnU-Net's scheduler. The trainer also sets them before each step."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
+        assert isinstance(recipe.steps_per_epoch, int)
+        self.optimizer, self._recipe, self._steps_per_epoch = optimizer, recipe, recipe.steps_per_epoch
+
+    def step(self, epoch: int) -> None:
+        self.set_step(epoch * self._steps_per_epoch)
+
+    def set_step(self, step: int) -> None:
+        set_rate(self.optimizer, learning_rate_at(step, self._recipe, self._steps_per_epoch))
+
+
 def build_optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "muon":

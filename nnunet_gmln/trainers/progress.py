@@ -3,6 +3,8 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import nan
+from statistics import fmean
 
 from nnunet_gmln.errors import InputError
 
@@ -21,6 +23,10 @@ class Progress:
     epoch_losses: list[float | None] = field(default_factory=list)  # None for a skipped step
     recent_skips: list[bool] = field(default_factory=list)
     skipped_steps: int = 0
+
+    @property
+    def epoch_loss(self) -> float:
+        return fmean([loss for loss in self.epoch_losses if loss is not None] or [nan])
 
     def record(self, losses: Sequence[float], skips: Sequence[bool]) -> None:
         self.epoch_losses += [None if skipped else loss for loss, skipped in zip(losses, skips, strict=True)]

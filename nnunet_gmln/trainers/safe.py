@@ -1,25 +1,46 @@
 """Stock training with a checked recipe, and results that no kill or second start can destroy."""
 
-import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import median
 from time import monotonic
-from types import TracebackType
 from typing import Any, ClassVar
 
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
-from nnunet_gmln.plans_templates.recipe import Recipe, training_settings
+from nnunet_gmln.durations import duration
+from nnunet_gmln.errors import InputError, report_input_errors_plainly
+from nnunet_gmln.files import atomic
+from nnunet_gmln.plans_templates.networks import FROM_PLANS
+from nnunet_gmln.plans_templates.recipe import PLANS_KEY, Recipe, training_settings
+from nnunet_gmln.results import pretrained, safeguards
+from nnunet_gmln.results.checkpoints import allowing_numpy_numbers
+from nnunet_gmln.results.fold import LATEST_CHECKPOINT, Fold
+from nnunet_gmln.results.folder import RunFolder
+from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.runtime.hardware import device_name, peak_memory
-from nnunet_gmln.trainers import fold_folder
+from nnunet_gmln.trainers import pretrained_option
+from nnunet_gmln.trainers.subclassing import TrainerType, overrides
 
 _DEFAULT_DEVICE = torch.device("cuda")
+_RECENT_EPOCHS = 10
+# nnU-Net's own attributes stay in charge, so that subclasses can set them as usual.
+_ATTRIBUTES = {
+    "epochs": "num_epochs",
+    "steps_per_epoch": "num_iterations_per_epoch",
+    "validation_steps": "num_val_iterations_per_epoch",
+    "learning_rate": "initial_lr",
+    "weight_decay": "weight_decay",
+}
+_OF_THE_OPTIMISER = ("learning_rate", "weight_decay")
 
 
-class SafeTrainer(nnUNetTrainer):
+class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
+    """A setting comes from the plans or the trainer's name, else from a subclass, else from `default_recipe`."""
+
+    network_name: ClassVar[str] = FROM_PLANS
     recipe_name: ClassVar[str] = "stock nnU-Net's"
     default_recipe: ClassVar[Recipe] = Recipe()
     epochs_in_name: ClassVar[int | None] = None
@@ -27,6 +48,10 @@ class SafeTrainer(nnUNetTrainer):
         {"epochs", "steps_per_epoch", "validation_steps", "seed"}
     )
     seconds_between_saves: float = 120
+
+    num_epochs: int
+    num_iterations_per_epoch: Any
+    num_val_iterations_per_epoch: Any
 
     def __init__(
         self,
@@ -36,19 +61,34 @@ class SafeTrainer(nnUNetTrainer):
         dataset_json: dict[str, Any],
         device: torch.device = _DEFAULT_DEVICE,
     ) -> None:
-        _report_input_errors_plainly()
+        report_input_errors_plainly()
         self.check_usable(plans, configuration, device)
-        self.recipe = self.recipe_for(plans)
+        self._given, self.recipe = self._given_settings(plans), self.recipe_for(plans)
         plans.setdefault("continue_training", False)
         super().__init__(plans, configuration, fold, dataset_json, device)
-        # nnU-Net's own attributes stay in charge, so that subclasses can set them as usual.
-        self.num_epochs = self.recipe.epochs
-        self.initial_lr = self.recipe.learning_rate
-        self.weight_decay = self.recipe.weight_decay
-        self.num_iterations_per_epoch: Any = self.recipe.steps_per_epoch
-        self.num_val_iterations_per_epoch: Any = self.recipe.validation_steps
-        self._resumed = False
+        self._overrides = overrides(type(self))
+        # An optimiser of a subclass finds stock's rate and decay, not Muon's.
+        left = _OF_THE_OPTIMISER if "configure_optimizers" in self._overrides else ()
+        self._left_as_stocks = {
+            key: getattr(self, _ATTRIBUTES[key]) for key in left if key not in self._given
+        }
+        for key in _ATTRIBUTES.keys() - self._left_as_stocks.keys():
+            setattr(self, _ATTRIBUTES[key], getattr(self.recipe, key))
+        self._recipes_optimiser: tuple[Any, Any] = (None, None)
+        self._pretrained: dict[str, Any] | None = None
+        self._resumed = self._keeps_its_rates = False
         self._last_save = monotonic()
+
+    def after_construction(self) -> None:
+        """Runs when every subclass's `__init__` has."""
+        for key in self._given.keys() & _ATTRIBUTES.keys():
+            if (own := getattr(self, _ATTRIBUTES[key])) != self._given[key]:
+                self.print_to_log_file(
+                    f"The plans set {key}={self._given[key]}, in place of the trainer's {own}."
+                )
+                setattr(self, _ATTRIBUTES[key], self._given[key])
+        # Some variants replace `load_checkpoint` without calling the one behind them.
+        self.load_checkpoint: Callable[[Any], None] = partial(self._resume, self.load_checkpoint)
 
     @classmethod
     def check_usable(cls, plans: dict[str, Any], configuration: str, device: torch.device) -> None:
@@ -59,8 +99,18 @@ class SafeTrainer(nnUNetTrainer):
             raise InputError("PyTorch finds no GPU. Add `-device cpu` to train on the CPU.")
 
     @classmethod
+    def network_without_trainer(cls) -> str | None:
+        """What a model of this trainer names as its network; None if it takes the trainer's code to build it."""
+        return None if "build_network_architecture" in overrides(cls) else cls.network_name
+
+    @classmethod
     def recipe_for(cls, plans: dict[str, Any]) -> Recipe:
         """The trainer's defaults, changed by the plans' settings and by the epochs in the trainer's name."""
+        settings, defaults = cls._given_settings(plans), cls.default_recipe
+        return defaults.with_defaults_for(settings.get("optimizer", defaults.optimizer)).updated(settings)
+
+    @classmethod
+    def _given_settings(cls, plans: dict[str, Any]) -> dict[str, Any]:
         settings = training_settings(plans)
         for key in settings.keys() - cls.usable_settings:
             raise InputError(
@@ -70,26 +120,51 @@ class SafeTrainer(nnUNetTrainer):
             raise InputError(
                 f"{plans['plans_name']} sets epochs={settings['epochs']}, unlike {cls.__name__}."
             )
-        return cls.default_recipe.updated(settings)
+        return settings
+
+    @property
+    def _fold(self) -> Fold:
+        return Fold(Path(self.output_folder))
+
+    @property
+    def _bare_network(self) -> Any:
+        """Without the wrappers that stock adds for ranks and for compiling."""
+        network = getattr(self.network, "module", self.network)
+        return getattr(network, "_orig_mod", network)
 
     def initialize(self) -> None:
         if not Path(self.preprocessed_dataset_folder).is_dir():
+            dataset, plans = self.plans_manager.dataset_name[7:10], self.plans_manager.plans_name
             raise InputError(
-                f"{self.preprocessed_dataset_folder} does not exist. Run nnUNetv2_plan_and_preprocess."
+                f"{self.preprocessed_dataset_folder} does not exist. Run "
+                f"nnUNetv2_preprocess -d {dataset} -c {self.configuration_name} -plans_name {plans}"
             )
         self._count_steps_per_epoch()
-        self.recipe = self.recipe.updated(
-            {
-                "epochs": self.num_epochs,
-                "steps_per_epoch": self.num_iterations_per_epoch,
-                "validation_steps": self.num_val_iterations_per_epoch,
-                "learning_rate": self.initial_lr,
-                "weight_decay": self.weight_decay,
-            }
-        )
-        if self.recipe.seed is not None:
+        if self._follow_attributes().seed is not None:
             torch.manual_seed(self.recipe.seed)
+        self.build_parts()
+        pretrained_option.take_over(self.network, self._start_from)
+
+    def build_parts(self) -> None:
         super().initialize()
+
+    def configure_optimizers(self) -> tuple[Any, Any]:
+        for (
+            key,
+            stocks,
+        ) in self._left_as_stocks.items():  # the subclass wants the recipe's optimiser after all
+            if getattr(self, _ATTRIBUTES[key]) is stocks:
+                setattr(self, _ATTRIBUTES[key], getattr(self.recipe_for(self.plans_manager.plans), key))
+        self._follow_attributes()
+        self._recipes_optimiser = self.optimiser_and_schedule()
+        return self._recipes_optimiser
+
+    def optimiser_and_schedule(self) -> tuple[Any, Any]:
+        return super().configure_optimizers()
+
+    def _follow_attributes(self) -> Recipe:
+        self.recipe = self.recipe.updated({key: getattr(self, name) for key, name in _ATTRIBUTES.items()})
+        return self.recipe
 
     def _count_steps_per_epoch(self) -> None:
         if "dataset" in (self.num_iterations_per_epoch, self.num_val_iterations_per_epoch):
@@ -101,51 +176,101 @@ class SafeTrainer(nnUNetTrainer):
             if self.num_val_iterations_per_epoch == "dataset":
                 self.num_val_iterations_per_epoch = validation
 
+    def settings_as_run(self) -> dict[str, Any]:
+        """The recipe, with "own" or the optimiser's class wherever a subclass has its own way."""
+        settings = self._follow_attributes().model_dump()
+        if self.optimizer is not self._recipes_optimiser[0]:
+            defaults = self.optimizer.defaults
+            settings["optimizer"] = type(self.optimizer).__name__
+            settings |= {
+                "learning_rate": float(defaults["lr"]),
+                "weight_decay": defaults.get("weight_decay", 0),
+            }
+        if (
+            self.lr_scheduler is not self._recipes_optimiser[1]
+            or self.optimizer is not self._recipes_optimiser[0]
+        ):
+            settings |= {"schedule": "own", "warmup_fraction": None}
+        if any("transforms" in name or name.startswith("configure_rotation") for name in self._overrides):
+            settings["augmentation"] = "own"
+        return settings
+
+    def _start_from(self, path: Path, fingerprint: str | None = None) -> None:
+        model = load_model(path)
+        if fingerprint not in (None, model.fingerprint):
+            raise InputError(f"{path} has changed since {self.plans_manager.plans_name} was made from it.")
+        origin = pretrained.start_from(self._bare_network, model, path, self.fold, self.dataset_json)
+        self._pretrained = origin
+        self.print_to_log_file(
+            f"Starting from fold {origin['fold']} of {path}. The heads are {origin['heads']}."
+        )
+
     def on_train_start(self) -> None:
         if not self.was_initialized:
             self.initialize()
+        origin = self.plans_manager.plans.get(PLANS_KEY, {}).get("pretrained")
+        if origin and not (self._resumed or self._pretrained):
+            self._start_from(Path(origin["path"]), origin["fingerprint"])
+        settings = self.settings_as_run()
+        name = f"that of {type(self).__name__}" if self._overrides else self.recipe_name
+        if settings["optimizer"] != self.default_recipe.optimizer and not self._overrides:
+            name = f"that of {self.plans_manager.plans_name}"
         if self.local_rank == 0:
             self._claim_fold()
+            parts = {
+                part: type(getattr(self, part)).__name__ for part in ("loss", "optimizer", "lr_scheduler")
+            }
+            parts["network"] = type(self._bare_network).__name__
+            facts: dict[str, Any] = {
+                "parts": parts,
+                "overrides": self._overrides,
+                "pretrained": self._pretrained,
+            }
+            facts |= {"keeps_its_rates": True} if self._keeps_its_rates else {}
+            self._fold.write_recipe({"name": name, "settings": settings, **facts})
         self._trained = self.current_epoch < self.num_epochs
-        self.print_to_log_file(f"Recipe: {self.recipe_name}. {self.recipe}")
-        # Stock rewrites the plans and dataset.json in place, though finished folds depend on them.
-        shared = self.output_folder_base
-        with TemporaryDirectory(prefix=STAGING_PREFIX, dir=shared) as staging:
+        self.print_to_log_file(
+            f"Recipe: {name}. {' '.join(f'{key}={value}' for key, value in settings.items())}"
+        )
+        shared = self.output_folder_base  # into which stock writes the plans and dataset.json in place
+        with safeguards.staged_shared_files(RunFolder(Path(shared))) as staging:
             self.output_folder_base: str = staging
             super().on_train_start()
             self.output_folder_base = shared
-            for file in Path(staging).iterdir():
-                file.replace(Path(shared, file.name))
 
     def _claim_fold(self) -> None:
-        fold = Path(self.output_folder)
-        self._fold_lock = fold_folder.lock_fold(fold)
-        fold_folder.remove_cut_writes(fold)
+        self._fold_lock = self._fold.lock()
+        safeguards.remove_cut_writes(self._fold)
         if not self._resumed:
-            fold_folder.check_plans_unchanged(
-                fold, self.plans_manager.plans, self.configuration_name, resuming=False
-            )
-            if earlier := fold_folder.move_earlier_results(fold, keep=Path(self.log_file)):
+            plans = self.plans_manager.plans
+            safeguards.check_plans_unchanged(self._fold, plans, self.configuration_name, resuming=False)
+            if earlier := safeguards.move_earlier_results(self._fold, log=Path(self.log_file)):
                 self.print_to_log_file(f"Earlier results of this fold were moved to {earlier}.")
-        fold_folder.write_recipe(fold, self.recipe_name, self.recipe)
 
-    def check_continuable(self) -> None:
-        """Called before a checkpoint of this fold is loaded, which makes this run its continuation."""
-        fold = Path(self.output_folder)
-        fold_folder.check_plans_unchanged(
-            fold, self.plans_manager.plans, self.configuration_name, resuming=True
-        )
-        fold_folder.check_recipe_unchanged(fold, self.recipe)
-        self._resumed = True
-
-    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+    def _resume(self, load: Callable[[Any], None], filename_or_checkpoint: Any) -> None:
+        """Loading a checkpoint of this fold makes this run its continuation."""
+        saved = self._fold.recipe()
+        self._keeps_its_rates = saved.get("format") == 1 or saved.get("keeps_its_rates", False)
+        if self._keeps_its_rates:  # under format 1, an optimiser did not bring its own
+            for key in set(_OF_THE_OPTIMISER) - self._given.keys():
+                setattr(self, _ATTRIBUTES[key], saved["settings"][key])
         if not self.was_initialized:
             self.initialize()
-        self.check_continuable()
-        super().load_checkpoint(filename_or_checkpoint)
+        safeguards.check_plans_unchanged(
+            self._fold, self.plans_manager.plans, self.configuration_name, resuming=True
+        )
+        now = self._follow_attributes().model_dump() if saved.get("format") == 1 else self.settings_as_run()
+        safeguards.check_recipe_unchanged(self._fold, now)
+        self._resumed, self._pretrained = True, saved.get("pretrained")
+        with allowing_numpy_numbers():
+            load(filename_or_checkpoint)
+        self.after_loading(filename_or_checkpoint)
+
+    def after_loading(self, filename_or_checkpoint: Any) -> None:
+        """For what a trainer has added to stock's checkpoint."""
 
     def save_checkpoint(self, filename: str) -> None:
-        if filename.endswith("checkpoint_latest.pth"):
+        if filename.endswith(LATEST_CHECKPOINT):
             self._last_save = monotonic()
         if self.local_rank == 0 and not self.disable_checkpointing:
             self.write_checkpoint(Path(filename))
@@ -160,29 +285,20 @@ class SafeTrainer(nnUNetTrainer):
     def on_epoch_end(self) -> None:
         self.save_every = 1 if self.save_is_due() or self.current_epoch == 0 else self.num_epochs
         super().on_epoch_end()
+        self.report_time_left()
+
+    def report_time_left(self) -> None:
+        starts, ends = (self.logger.get_value(f"epoch_{end}_timestamps", None) for end in ("start", "end"))
+        pace = median([end - start for start, end in zip(starts, ends, strict=False)][-_RECENT_EPOCHS:])
+        if left := self.num_epochs - self.current_epoch:
+            self.print_to_log_file(f"About {duration(left * pace)} of training left.")
 
     def on_train_end(self) -> None:
         super().on_train_end()
         if self.local_rank == 0:
             if self._trained:
-                cost = {"peak_memory_bytes": self.peak_memory(), "device": device_name(self.device)}
-                write_json(Path(self.output_folder, "cost.json"), cost)
+                self._fold.write_cost(self.peak_memory(), device_name(self.device))
             self._fold_lock.release()
 
     def peak_memory(self) -> int:
         return peak_memory(self.device)
-
-
-def _report_input_errors_plainly() -> None:
-    """nnU-Net's commands catch nothing, and a refusal is not a crash."""
-    previous = sys.excepthook
-    if getattr(previous, "__module__", None) == __name__:
-        return
-
-    def report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if isinstance(error, InputError):
-            print(f"Error: {error}", file=sys.stderr)
-        else:
-            previous(kind, error, traceback)
-
-    sys.excepthook = report

@@ -1,6 +1,6 @@
 """One training or validation step. Nothing in it waits for the device, so it can be recorded as a CUDA graph."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
 from nnunet_gmln.runtime.paths import RunPath
+from nnunet_gmln.trainers import ranks
 from nnunet_gmln.trainers.losses import confusion_counts
-from nnunet_gmln.trainers.optimisers import Muon
+from nnunet_gmln.trainers.optimisers import Muon, set_rate
 
 MAX_GRADIENT_NORM = 12
 
@@ -22,10 +23,15 @@ class Learner:
     """What a step works with, on whichever path."""
 
     network: nn.Module
-    loss: nn.Module
+    loss: Callable[..., Tensor]
     optimizer: torch.optim.Optimizer
     labels: LabelManager
     scaler: torch.GradScaler | None = None  # for fp16
+    has_own_schedule: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.network.parameters()).device
 
     @property
     def skips_on_device(self) -> bool:
@@ -37,7 +43,7 @@ class Steps:
 
     def __init__(self, learner: Learner, path: RunPath) -> None:
         self._optimizer, self._path = learner.optimizer, path
-        self._rate = torch.zeros((), device=next(learner.network.parameters()).device)
+        self._rate = torch.zeros((), device=learner.device)
         # The recordings point at this, and nothing points back: they are freed the moment they are dropped.
         eager = _EagerSteps(learner, path)
         self._train: TensorFunction = eager.train
@@ -46,16 +52,17 @@ class Steps:
             pool = torch.cuda.graph_pool_handle()
             self._train, self._validate = Replayed(eager.train, pool), Replayed(eager.validate, pool)
 
-    def train(self, *batch: Tensor, rate: float | None = None) -> Sequence[Tensor]:
+    def train(self, *batch: Tensor) -> Sequence[Tensor]:
         """Returns the loss, and whether the step was skipped for not being finite."""
-        if rate is not None:
-            value = (
-                self._rate.fill_(rate) if self._path.graphs else rate
-            )  # a recording reads it from the device
-            for group in self._optimizer.param_groups:
-                group["lr"] = value
-        with self._path.in_form():
-            return self._train(*batch)
+        rate = self._optimizer.param_groups[0]["lr"]
+        if self._path.graphs:  # a recording reads the rate from the device
+            set_rate(self._optimizer, self._rate.fill_(rate))
+        try:
+            with self._path.in_form():
+                return self._train(*batch)
+        finally:
+            if self._path.graphs:
+                set_rate(self._optimizer, rate)
 
     def validate(self, *batch: Tensor) -> Sequence[Tensor]:
         """Returns the loss, `confusion_counts` and the logits."""
@@ -66,7 +73,7 @@ class Steps:
 class _EagerSteps:
     def __init__(self, learner: Learner, path: RunPath) -> None:
         self._learner, self._path = learner, path
-        self._device = next(learner.network.parameters()).device
+        self._device = learner.device
         self._forward: Callable[..., Any] = learner.network
         self._criterion: Callable[..., Tensor] = learner.loss
         if path.compile:
@@ -88,7 +95,7 @@ class _EagerSteps:
         loss = loss.detach()
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if dist.is_initialized():
-            average_over_ranks([loss, *gradients])
+            ranks.average([loss, *gradients])
         self._scaler.unscale_(optimizer)
         norm = nn.utils.get_total_norm(gradients)
         skipped = ~(norm + loss).isfinite()
@@ -113,14 +120,3 @@ class _EagerSteps:
         if isinstance(outputs, Tensor):
             return outputs, self._criterion(outputs.float(), targets[0])
         return outputs[0], self._criterion([output.float() for output in outputs], list(targets))
-
-
-def average_over_ranks(tensors: Iterable[Tensor]) -> None:
-    """In place, as one message. Unlike DistributedDataParallel, this needs no hooks and runs on any backend."""
-    tensors = list(tensors)
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    dist.all_reduce(flat)
-    parts = flat.div_(dist.get_world_size()).split([tensor.numel() for tensor in tensors])
-    torch._foreach_copy_(
-        tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
-    )

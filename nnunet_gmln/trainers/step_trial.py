@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nnunet_gmln.runtime.graphs import Replayed
 from nnunet_gmln.runtime.paths import RunPath
 from nnunet_gmln.runtime.workload import Workload
+from nnunet_gmln.trainers.optimisers import set_rate
 from nnunet_gmln.trainers.step import Learner, Steps
 
 _RATE = 1e-3
@@ -20,13 +21,15 @@ _STEPS_TO_FIND_A_LOSS_SCALE = 16
 class TrainingStep(Workload):
     trains = True
 
-    def __init__(self, learner: Learner, batch: Sequence[Tensor], *, has_scheduler: bool = False) -> None:
+    def __init__(self, learner: Learner, batch: Sequence[Tensor]) -> None:
         super().__init__(learner.network, batch[0])
         self.learner, self.batch = learner, batch
         if dist.is_initialized():
             self.ruled_out["graphs"] = "the ranks' messages are not recorded"
-        elif has_scheduler:
+        elif learner.has_own_schedule:
             self.ruled_out["graphs"] = "a recording would freeze this scheduler"
+        elif not isinstance(learner.loss, nn.Module):
+            self.ruled_out["graphs"] = "a recording would freeze a loss that is not a module"
         elif not learner.skips_on_device:
             self.ruled_out["graphs"] = "a recording needs a fused optimiser"
 
@@ -51,7 +54,8 @@ class _StepProbe:
         self._set_mode(training=True)
 
     def warm_up(self) -> Sequence[Tensor]:
-        return self._steps.train(*self._other_batch, rate=0.0)
+        set_rate(self._learner.optimizer, 0.0)
+        return self._steps.train(*self._other_batch)
 
     def results(self) -> dict[str, Tensor]:
         network = self._learner.network
@@ -59,8 +63,9 @@ class _StepProbe:
         self._set_mode(training=False)
         validation_loss, _, logits = self._steps.validate(*self._batch)
         self._set_mode(training=True)
+        set_rate(self._learner.optimizer, _RATE)
         for _ in range(_STEPS_TO_FIND_A_LOSS_SCALE if self._path.precision == "fp16" else 1):
-            loss, skipped = self._steps.train(*self._batch, rate=_RATE)
+            loss, skipped = self._steps.train(*self._batch)
             if not skipped:
                 break
         parameters = dict(network.named_parameters())

@@ -1,6 +1,6 @@
 """Both papers layer by layer, in PyTorch's stock functions on [B, C, D, H, W].
 
-Each function takes the fast module only for its weights.
+Each function takes the fast module only for its weights, and states their sizes itself.
 """
 
 import math
@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 
 
-def conv(x, layer, **options):
+def conv(x, layer, size=1, outputs=None, **options):
     weight = layer.weight
     if weight.ndim == 2:
         weight = weight[..., None, None, None]
-    options.setdefault("padding", weight.shape[-1] // 2)
+    assert weight.shape[2:] == (size,) * 3 and outputs in (None, len(weight))
+    options.setdefault("padding", size // 2)
     return F.conv3d(x, weight, layer.bias, **options)
 
 
@@ -39,15 +40,15 @@ def padded_and_cropped(layers, network, x, multiple):
 
 
 def m2ae(m, x):
-    def basic(x, unit):
-        return F.relu(conv(x, unit[0]))
+    def basic(x, unit, size=1):
+        return F.relu(conv(x, unit[0], size, 4))
 
     y1 = basic(x, m.point)
-    y2 = basic(basic(x, m.near[0]), m.near[1])
-    y3 = basic(basic(x, m.far[0]), m.far[1])
+    y2 = basic(basic(x, m.near[0]), m.near[1], 3)
+    y3 = basic(basic(x, m.far[0]), m.far[1], 5)
     y4 = basic(F.avg_pool3d(x, 3, 1, 1), m.pooled)
     y = torch.cat([y1, y2, y3, y4], 1)
-    return conv(F.relu(group_norm(y, m.norm, 4)), m.residual) + y
+    return conv(F.relu(group_norm(y, m.norm, 4)), m.residual, 1, 16) + y
 
 
 def g2mcim(m, z):
@@ -71,23 +72,44 @@ def transformer_block(m, x, heads, reduction):
     t = layer_norm(x, m.attention_norm)
     query = by_head(conv(t, m.attention.query))
     if reduction > 1:
-        t = layer_norm(conv(t, m.attention.reduce[0], stride=reduction, padding=0), m.attention.reduce[1])
+        t = layer_norm(
+            conv(t, m.attention.reduce[0], reduction, stride=reduction, padding=0), m.attention.reduce[1]
+        )
     key, value = map(by_head, conv(t, m.attention.key_value).chunk(2, 1))
     weights = (query.mT @ key / math.sqrt(query.shape[2])).softmax(-1)
     x = x + conv((value @ weights.mT).reshape(x.shape), m.attention.output)
     expand, depthwise, _, contract = m.feed_forward
-    t = conv(layer_norm(x, m.feed_forward_norm), expand)
-    return x + conv(F.gelu(conv(t, depthwise, groups=t.shape[1])), contract)
+    t = conv(layer_norm(x, m.feed_forward_norm), expand, 1, 4 * x.shape[1])
+    return x + conv(F.gelu(conv(t, depthwise, 3, groups=t.shape[1])), contract)
+
+
+def transposed(x, layer, size, stride):
+    assert layer.weight.shape[1:] == (16, size, size, size)
+    return F.conv_transpose3d(x, layer.weight, layer.bias, stride, size // 2, stride - 1)
 
 
 def vrum(m, x):
     interpolated = F.pad(trilinear(x, 2), (1,) * 6, mode="replicate")
-    x_trans = m.sharpen(F.leaky_relu(conv(interpolated, m.smooth, padding=0)))
-    x_out = F.relu(m.norm(conv(torch.cat([m.fine(x), m.coarse(x)], 1), m.scale_fusion)))
+    x_trans = transposed(F.leaky_relu(conv(interpolated, m.smooth, 3, 16, padding=0)), m.sharpen, 3, 1)
+    x_out = F.relu(
+        m.norm(
+            conv(torch.cat([transposed(x, m.fine, 3, 2), transposed(x, m.coarse, 5, 2)], 1), m.scale_fusion)
+        )
+    )
     return conv(torch.cat([x_trans, x_out], 1), m.branch_fusion)
 
 
-def gmln(network, x, *, modality_encoders=True, graph_interaction=True, refined_upsampling=True, **_):
+def gmln(
+    network,
+    x,
+    *,
+    modality_encoders=True,
+    graph_interaction=True,
+    refined_upsampling=True,
+    widths=(32, 64, 160, 256),
+    depths=(2, 2, 2, 2),
+    **_,
+):
     def layers(network, x):
         stem, decoder = network.encoder.stem, network.decoder
         if modality_encoders or graph_interaction:
@@ -95,12 +117,13 @@ def gmln(network, x, *, modality_encoders=True, graph_interaction=True, refined_
             z = [m2ae(m, t) if modality_encoders else conv(t, m) for m, t in pairs]
             x = conv(torch.cat(g2mcim(stem.graph, z) if graph_interaction else z, 1), stem.fusion)
         stages = []
-        for m, stride, heads, reduction in zip(
-            network.encoder.stages, (4, 2, 2, 2), (1, 2, 5, 8), (4, 2, 1, 1), strict=True
+        for m, size, stride, width, depth, reduction in zip(
+            network.encoder.stages, (7, 3, 3, 3), (4, 2, 2, 2), widths, depths, (4, 2, 1, 1), strict=True
         ):
-            x = layer_norm(conv(x, m.embedding, stride=stride), m.embedding_norm)
+            x = layer_norm(conv(x, m.embedding, size, width, stride=stride), m.embedding_norm)
+            assert len(m.blocks) == depth
             for block in m.blocks:
-                x = transformer_block(block, x, heads, reduction)
+                x = transformer_block(block, x, width // 32, reduction)
             x = layer_norm(x, m.norm)
             stages.append(x)
         d, h, w = stages[0].shape[2:]
@@ -121,8 +144,10 @@ def gmln(network, x, *, modality_encoders=True, graph_interaction=True, refined_
 # HMNet
 
 
-def unit(x, m, *, relu=False, depthwise=False, stride=1):
-    x = group_norm(conv(x, m[0], stride=stride, groups=x.shape[1] if depthwise else 1), m[1])
+def unit(x, m, size=1, *, relu=False, depthwise=False, stride=1):
+    x = group_norm(
+        conv(x, m[0], 3 if depthwise else size, stride=stride, groups=x.shape[1] if depthwise else 1), m[1]
+    )
     return F.relu(x) if relu else x
 
 
@@ -134,6 +159,7 @@ def lcc(m, branches):
     kept, active = zip(*(x.chunk(2, 1) for x in branches), strict=True)
     pooled = torch.cat([F.adaptive_avg_pool3d(x, active[-1].shape[2:]) for x in active], 1).mean((2, 3, 4))
     kernel = m.cross_resolution.weight
+    assert kernel.shape[-1] == {48: 3, 112: 3, 240: 5}.get(pooled.shape[1], kernel.shape[-1])  # eq. 1
     weights = F.conv1d(pooled[:, None], kernel, padding=kernel.shape[-1] // 2)[:, 0].sigmoid()
     outputs = []
     for i, weight in enumerate(weights.split([x.shape[1] for x in active], 1)):
@@ -151,13 +177,13 @@ def shuffle_block(m, x):
 
 
 def bottleneck(m, x):
-    return F.relu(x + unit(unit(unit(x, m.layers[0], relu=True), m.layers[1], relu=True), m.layers[2]))
+    return F.relu(x + unit(unit(unit(x, m.layers[0], relu=True), m.layers[1], 3, relu=True), m.layers[2]))
 
 
 def down(m, x, fusion):
     for layer in m[:-1]:
-        x = unit(x, layer, stride=2, relu=fusion == "plain", depthwise=fusion != "plain")
-    return unit(x, m[-1], stride=2 if fusion == "plain" else 1)
+        x = unit(x, layer, 3, stride=2, relu=fusion == "plain", depthwise=fusion != "plain")
+    return unit(x, m[-1], 3, stride=2) if fusion == "plain" else unit(x, m[-1])
 
 
 def up(m, x, factor, fusion, upsample_first):
@@ -168,7 +194,18 @@ def up(m, x, factor, fusion, upsample_first):
     return torch.cat([x, unit(x, m.ghost, depthwise=True)], 1) if fusion == "lmrf" else x
 
 
-def hmnet(network, x, *, block="lcc", fusion="lmrf", skip=True, stem_stride=2, upsample_first=True, **_):
+def hmnet(
+    network,
+    x,
+    *,
+    block="lcc",
+    fusion="lmrf",
+    skip=True,
+    stem_stride=2,
+    upsample_first=True,
+    widths=(32, 64, 128, 256),
+    **_,
+):
     def path(m, x, source, target):
         if source == target:
             return x
@@ -180,9 +217,9 @@ def hmnet(network, x, *, block="lcc", fusion="lmrf", skip=True, stem_stride=2, u
 
     def layers(network, x):
         encoder, decoder = network.encoder, network.decoder
-        x = stem = unit(x, encoder.stem, relu=True)
+        x = stem = unit(x, encoder.stem, 3, relu=True)
         for m in encoder.stem_halvings:
-            x = unit(x, m, stride=2, relu=True)
+            x = unit(x, m, 3, stride=2, relu=True)
         branches = [x]
         for index, stage in enumerate(encoder.stages):
             if index < 3:
@@ -198,10 +235,14 @@ def hmnet(network, x, *, block="lcc", fusion="lmrf", skip=True, stem_stride=2, u
                 F.relu(sum(path(m, branches[source], source, target) for source, m in enumerate(paths)))
                 for target, paths in enumerate(stage.fusion.paths)
             ]
+        assert [t.shape[1] for t in branches] == list(widths)
         concatenated = torch.cat([trilinear(t, 2**level) for level, t in enumerate(branches)], 1)
-        merged = F.relu(group_norm(conv(concatenated, decoder.merge), decoder.norm))
+        merged = F.relu(group_norm(conv(concatenated, decoder.merge, 3, widths[0]), decoder.norm))
         full = trilinear(merged, stem_stride)
         features = [full + stem if skip else full, merged, branches[1]]
-        return [conv(t, head) for head, t in zip(decoder.seg_layers, features, strict=False)]
+        return [
+            conv(t, head, size)
+            for head, t, size in zip(decoder.seg_layers, features, (3, 1, 1), strict=False)
+        ]
 
     return padded_and_cropped(layers, network, x, 8 * stem_stride)

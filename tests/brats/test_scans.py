@@ -10,8 +10,8 @@ import pytest
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
-from nnunet_gmln.brats.cases import case_from_files, find_cases
-from nnunet_gmln.brats.scans import CaseError, Expectations, read_scan
+from nnunet_gmln.scans.cases import case_from_files, find_cases
+from nnunet_gmln.scans.checking import CaseError, Expectations, read_scan
 from tests.brats.support import (
     CASE,
     SCANS,

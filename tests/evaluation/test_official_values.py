@@ -3,9 +3,12 @@
 import csv
 from collections import defaultdict
 
+import numpy as np
 import pytest
+import surface_distance
 
 from nnunet_gmln.evaluation.folders import evaluate
+from nnunet_gmln.scans.masks import bounding_box
 from tests.brats.support import SHARED_DATA, needs_shared_data
 
 METRICS = SHARED_DATA / "metrics"
@@ -28,6 +31,17 @@ def official_rows():
     return [pytest.param(*key, regions, id="-".join(key[2:5])) for key, regions in rows.items()]
 
 
+def hd95_by_the_library(evaluation, region):
+    (pair,) = evaluation.pairing.pairs
+    true, predicted = evaluation.reference.read(pair.references), evaluation.prediction.read(pair.predictions)
+    masks = [np.isin(volume.voxels.T, evaluation.protocol.regions[region]) for volume in (true, predicted)]
+    box = bounding_box(masks[0] | masks[1], margin=2)
+    distances = surface_distance.compute_surface_distances(
+        *(mask[box] for mask in masks), predicted.grid.spacing
+    )
+    return surface_distance.compute_robust_hausdorff(distances, 95)
+
+
 @needs_shared_data
 @pytest.mark.parametrize((*KEY, "regions"), official_rows())
 def test_official_values(folder, reference, prediction, protocol, challenge, relabel, regions):
@@ -41,10 +55,11 @@ def test_official_values(folder, reference, prediction, protocol, challenge, rel
     (scores,) = evaluation.scores.values()
     assert set(scores) == set(regions)
     for region, expected in regions.items():
-        # The official whole-region HD95 is wrong once lesions are numbered; test_scoring.py covers ours.
-        lesions = sum(expected.get(count, 0) for count in ("tp", "fp", "fn"))
-        defective = evaluation.protocol.groups_predictions and lesions > 0
-        compared = {metric: value for metric, value in expected.items() if metric != "hd95" or not defective}
+        compared = dict(expected)
+        if evaluation.protocol.groups_predictions and abs(scores[region]["hd95"] - expected["hd95"]) > 1e-6:
+            # The official whole-region HD95 is wrong once lesions are numbered, so the library decides.
+            assert sum(expected.get(count, 0) for count in ("tp", "fp", "fn")) > 0
+            compared["hd95"] = hd95_by_the_library(evaluation, region)
         assert {metric: scores[region][metric] for metric in compared} == pytest.approx(
             compared, abs=1e-6, rel=0
         )

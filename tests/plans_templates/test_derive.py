@@ -7,18 +7,20 @@ from typer.testing import CliRunner
 from nnunet_gmln.cli.main import app
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.catalogue import templates
-from nnunet_gmln.plans_templates.derive import derive_plans, read_plans, write_plans
+from nnunet_gmln.plans_templates.derive import derive_plans
+from nnunet_gmln.plans_templates.plans_file import read_plans, write_plans
 from nnunet_gmln.plans_templates.recipe import training_settings
 
 
 def test_nnunet_builds_every_template_and_no_two_are_alike(lab):
     source, built = read_plans(lab.preprocessed, "nnUNetPlans"), set()
-    for template in templates():
+    ours = [name for name, template in templates().items() if template.network in (None, "GMLN", "HMNet")]
+    for template in ours:
         configuration = derive_plans(source, template)["configurations"]["3d_fullres"]
         assert configuration["data_identifier"] == "nnUNetPlans_3d_fullres"
         network = get_network_from_plans(*configuration["architecture"].values(), 4, 3, allow_init=False)
         built.add((sum(p.numel() for p in network.parameters()), getattr(network.decoder, "skip", None)))
-    assert len(built) == len(templates())
+    assert len(built) == len(ours)
 
 
 def test_the_planners_own_patch_gives_the_planners_network(lab):
@@ -39,6 +41,7 @@ def test_the_planners_own_patch_gives_the_planners_network(lab):
         ({"settings": {"learning_rate": "nan"}}, "learning_rate"),
         ({"settings": {"block": "dense"}}, "block cannot be"),
         ({"settings": {"blocks_per_stage": 0}}, "at least 1"),
+        ({"settings": {"widths": [32, 64, 128, 250]}}, "multiples of 16"),
         ({"name": "a__b"}, "cannot name plans"),
         ({"name": "../x"}, "cannot name plans"),
         ({"patch_size": (0, 8, 8)}, "between 1 and"),

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from nnunet_gmln.cli.main import app
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction import Segmenter
-from nnunet_gmln.prediction.loading import load_model
+from nnunet_gmln.results.loading import load_model
 from tests.brats.support import CASE
 
 

@@ -63,8 +63,8 @@ class Waits(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         asks = torch.Tag.data_dependent_output in func.tags or func is torch.ops.aten.is_nonzero.default
-        if asks and args[0].is_cuda:
-            self.ops.append(func)
+        if asks:
+            self.ops += [func] if args[0].is_cuda else []
             return True
         result = func(*args, **kwargs)
         if func is torch.ops.aten._to_copy.default and args[0].device != result.device:

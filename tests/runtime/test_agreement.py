@@ -9,15 +9,17 @@ import pytest
 import torch
 
 from nnunet_gmln.architectures.ops import convolution, depthwise
+from nnunet_gmln.diagnostics.trial_table import workloads
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.experiments.trial_table import workloads
-from nnunet_gmln.runtime import trial
+from nnunet_gmln.runtime import choice, trial
 from nnunet_gmln.runtime.choice import Choice
 from nnunet_gmln.runtime.hardware import has_bf16
-from nnunet_gmln.runtime.paths import SINGLE, RunPath
+from nnunet_gmln.runtime.paths import SINGLE, VARIABLE, RunPath
 from nnunet_gmln.runtime.runner import Runner
 from nnunet_gmln.runtime.verdicts import Outcome, Verdict
+from nnunet_gmln.trainers import step
 from nnunet_gmln.trainers.step import Steps
+from nnunet_gmln.trainers.stepper import Stepper
 from tests.lab import CPU
 from tests.runtime.gpu_doubles import PlayedGraph, played_graphs
 
@@ -96,9 +98,21 @@ def test_a_recorded_step_follows_the_batch_the_rate_and_the_weights(graphs, netw
 
 
 def test_a_recording_that_freezes_the_rate_is_caught(graphs, monkeypatch):
-    train = Steps.train
-    monkeypatch.setattr(Steps, "train", lambda self, *batch, rate: train(self, *batch, rate=0.0))
+    monkeypatch.setattr(step, "set_rate", lambda *_: None)  # so the recording gets a Python number
     assert problem("HMNet", GRAPHS) == "the size of the update is off by 100%"
+
+
+def test_a_loss_that_is_changed_in_place_is_recorded_again(graphs, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "graphs")
+    monkeypatch.setattr(choice, "GPU_WORDS", ())
+    workload = deepcopy(step_and_reference("HMNet")[0])
+    stepper, batch = (
+        Stepper(lambda: 10, print, bool),
+        {"data": workload.batch[0], "target": workload.batch[1]},
+    )
+    *_, recorded = (stepper.validate(workload.learner, batch)["loss"] for _ in range(5))
+    workload.learner.loss.weight_ce = workload.learner.loss.weight_dice = 2
+    torch.testing.assert_close(stepper.validate(workload.learner, batch)["loss"], 2 * recorded)
 
 
 def test_stopping_frees_the_recordings_without_the_collector(graphs):

@@ -13,8 +13,8 @@ from nnunet_gmln import trainers
 from nnunet_gmln.architectures import GMLN, HMNet
 from nnunet_gmln.prediction import ensemble, tiles
 from nnunet_gmln.prediction.ensemble import Ensemble
-from nnunet_gmln.prediction.loading import load_model
 from nnunet_gmln.prediction.presets import preset_named
+from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.runtime.paths import VARIABLE
 from nnunet_gmln.trainers.data import loader
 from nnunet_gmln.trainers.data.cache import HOST_BUDGET_VARIABLE, CaseCache

@@ -43,9 +43,6 @@ def trainer_with(fault):
     class Trainer(trainers.nnUNetTrainerHMNet):
         build_network_architecture = staticmethod(lambda plans_manager, *_: Network())
 
-        def set_deep_supervision_enabled(self, enabled):
-            pass
-
         def steps_to_come(self):
             return 10**9
 

@@ -16,9 +16,10 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from nnunet_gmln import trainers
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.plans_templates.derive import read_plans
-from nnunet_gmln.prediction.checkpoints import read_checkpoint
-from nnunet_gmln.trainers import fast, fold_folder
+from nnunet_gmln.plans_templates.plans_file import read_plans
+from nnunet_gmln.results.checkpoints import read_checkpoint
+from nnunet_gmln.results.fold import Fold
+from nnunet_gmln.trainers import fast
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from tests.lab import CPU
 
@@ -155,7 +156,7 @@ def test_a_second_start_keeps_the_first_runs_results(scratch_lab):
     maybe_load_checkpoint(validating, False, True)
     assert final.read_bytes() == before
 
-    with fold_folder.lock_fold(final.parent), pytest.raises(InputError, match="Another process"):
+    with Fold(final.parent).lock(), pytest.raises(InputError, match="Another process"):
         trained(scratch_lab.trainer(plans=plans))
     with pytest.raises(InputError, match="architecture changed"):
         trained(scratch_lab.trainer(plans=scratch_lab.plans("hmnet", skip=False), fold=1))
@@ -188,6 +189,7 @@ def test_pretrained_weights_with_other_classes(lab, scratch_lab):
         "nnUNetTrainerGMLN", dataset_json=scratch_lab.dataset_json | {"labels": labels}
     )
     maybe_load_checkpoint(trainer, False, False, str(checkpoint))
+    assert "The heads are new" in log_of(trainer)
     key = "decoder.fusion.weight"
     assert torch.equal(trainer.network.state_dict()[key], read_checkpoint(checkpoint)["network_weights"][key])
 

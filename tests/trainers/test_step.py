@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnunet_gmln.architectures import GMLN, ops
-from nnunet_gmln.experiments.trial_table import trial_rows
+from nnunet_gmln.diagnostics.trial_table import trial_rows
 from nnunet_gmln.plans_templates.recipe import Recipe
 from nnunet_gmln.runtime.paths import RunPath
 from nnunet_gmln.trainers import optimisers
@@ -30,7 +30,7 @@ def stock_loss():
 
 
 def steps_for(network, optimizer="muon", precision="fp32", scaler=None):
-    optimiser = build_optimiser(network, Recipe(optimizer=optimizer))
+    optimiser = build_optimiser(network, Recipe(optimizer=optimizer, learning_rate=0.01))
     return Steps(
         Learner(network, PartlyLabelledLoss(stock_loss()), optimiser, LABELS, scaler), RunPath(precision)
     )
@@ -138,7 +138,7 @@ def test_a_bad_step_leaves_no_trace(optimizer):
     for images, target in (batch(), batch()):
         assert disturbed_steps.train(images * torch.nan, target)[1]
         for steps in (clean_steps, disturbed_steps):
-            assert not steps.train(images, target, rate=0.01)[1]
+            assert not steps.train(images, target)[1]
     torch.testing.assert_close(disturbed.state_dict(), clean.state_dict(), rtol=0, atol=0)
     assert not torch.equal(clean[0].weight, small_network()[0].weight)
 

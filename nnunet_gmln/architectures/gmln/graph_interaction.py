@@ -12,7 +12,11 @@ from nnunet_gmln.architectures.gmln.modality_encoder import (
 
 
 class GraphInteraction(nn.Module):
-    """Averages V [B, M, 16] -> edge weights S [B, target, source, 16], which sum to 1 over the sources."""
+    """Averages V [B, M, 16] -> edge weights S [B, target, source, 16], which sum to 1 over the sources.
+
+    A_ij = phi_i([v_i, v_j])  (5-7)
+    S_ij = softmax_j(A_ij)    (8)
+    """
 
     def __init__(self, modalities: int) -> None:
         super().__init__()
@@ -30,6 +34,10 @@ class GraphInteraction(nn.Module):
 
 class ModalityStem(nn.Module):
     """Encodes each modality, exchanges features along the graph and fuses: [B, D, H, W, M] -> 16 channels.
+
+        U_i = sum_j S_ij * Z_j  (10)
+        Y_i = Z_i + U_i         (11)
+        output = Conv([Y_1, ..., Y_M])
 
     The edge weights are the same at every voxel, so eq. 2's convolution, eq. 10-11 and the fusion are
     one small matrix per sample, and the 16 M mixed channels never exist.

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
-from nnunet_gmln.architectures.base import Decoder, SegmentationNetwork
+from nnunet_gmln.architectures.base import Decoder, FourSizes, SegmentationNetwork, check_sizes
 from nnunet_gmln.architectures.gmln.graph_interaction import ModalityStem
 from nnunet_gmln.architectures.gmln.modality_encoder import MODALITY_CHANNELS
-from nnunet_gmln.architectures.gmln.transformer import STAGE_WIDTHS, TransformerStage
+from nnunet_gmln.architectures.gmln.transformer import HEAD_WIDTH, TransformerStage
 from nnunet_gmln.architectures.gmln.upsampling import RefinedUpsampling
 from nnunet_gmln.architectures.layers import GroupNorm, Pointwise
+from nnunet_gmln.architectures.registry import register_network
 
 _PROJECTED_WIDTH = 128
 _FUSED_WIDTH = 48
@@ -19,7 +20,15 @@ _UPSAMPLED_WIDTH = 16
 class GMLNEncoder(nn.Module):
     """[B, D, H, W, M] -> features at 1/4, 1/8, 1/16 and 1/32 of the size."""
 
-    def __init__(self, modalities: int, *, modality_encoders: bool, graph_interaction: bool) -> None:
+    def __init__(
+        self,
+        modalities: int,
+        widths: FourSizes,
+        depths: FourSizes,
+        *,
+        modality_encoders: bool,
+        graph_interaction: bool,
+    ) -> None:
         super().__init__()
         self.stem: nn.Module = nn.Identity()
         width = modalities
@@ -29,7 +38,8 @@ class GMLNEncoder(nn.Module):
             )
             width = MODALITY_CHANNELS
         self.stages = nn.ModuleList(
-            TransformerStage(index, inputs) for index, inputs in enumerate((width, *STAGE_WIDTHS[:-1]))
+            TransformerStage(index, *sizes)
+            for index, sizes in enumerate(zip((width, *widths), widths, depths, strict=False))
         )
 
     def forward(self, x: Tensor) -> list[Tensor]:
@@ -40,10 +50,12 @@ class GMLNEncoder(nn.Module):
 class GMLNDecoder(Decoder):
     """Projects the stages, fuses them at 1/4 of the size, and upsamples twice."""
 
-    def __init__(self, classes: int, *, refined_upsampling: bool, auxiliary_heads: bool) -> None:
+    def __init__(
+        self, classes: int, widths: FourSizes, *, refined_upsampling: bool, auxiliary_heads: bool
+    ) -> None:
         super().__init__()
-        self.projections = nn.ModuleList(nn.Linear(width, _PROJECTED_WIDTH) for width in STAGE_WIDTHS)
-        self.fusion = nn.Linear(len(STAGE_WIDTHS) * _PROJECTED_WIDTH, _FUSED_WIDTH, bias=False)
+        self.projections = nn.ModuleList(nn.Linear(width, _PROJECTED_WIDTH) for width in widths)
+        self.fusion = nn.Linear(len(widths) * _PROJECTED_WIDTH, _FUSED_WIDTH, bias=False)
         self.norm = GroupNorm(_FUSED_WIDTH, relu=True)
         self.upsamplings = nn.ModuleList()
         heads = {1: _FUSED_WIDTH, 4: _FUSED_WIDTH}
@@ -78,6 +90,7 @@ class GMLNDecoder(Decoder):
         )
 
 
+@register_network
 class GMLN(SegmentationNetwork):
     """The graph-based multi-modal lightweight network; the switches are the columns of its table 2.
 
@@ -86,6 +99,8 @@ class GMLN(SegmentationNetwork):
         num_classes: Labels or regions.
         deep_supervision: Return a list with every head's logits.
         auxiliary_heads: Add heads at 1/2 and 1/4 of the size.
+        widths: Of the Transformer's stages, in multiples of 32. Each 32 channels are one head of the attention.
+        depths: The blocks of each stage.
         modality_encoders: M2AE; else one 1x1x1 convolution a modality.
         graph_interaction: G2MCIM. Without it and M2AE, the Transformer reads the stacked channels.
         refined_upsampling: VRUM; else trilinear upsampling.
@@ -98,15 +113,24 @@ class GMLN(SegmentationNetwork):
         *,
         deep_supervision: bool = False,
         auxiliary_heads: bool = False,
+        widths: FourSizes = (32, 64, 160, 256),
+        depths: FourSizes = (2, 2, 2, 2),
         modality_encoders: bool = True,
         graph_interaction: bool = True,
         refined_upsampling: bool = True,
     ) -> None:
+        check_sizes("GMLN", widths, HEAD_WIDTH, depths, "depths")
         super().__init__(
             GMLNEncoder(
-                input_channels, modality_encoders=modality_encoders, graph_interaction=graph_interaction
+                input_channels,
+                widths,
+                depths,
+                modality_encoders=modality_encoders,
+                graph_interaction=graph_interaction,
             ),
-            GMLNDecoder(num_classes, refined_upsampling=refined_upsampling, auxiliary_heads=auxiliary_heads),
+            GMLNDecoder(
+                num_classes, widths, refined_upsampling=refined_upsampling, auxiliary_heads=auxiliary_heads
+            ),
             input_channels=input_channels,
             size_multiple=16,  # for the keys' reduction; the last stage rounds up and is cropped
             deep_supervision=deep_supervision,

@@ -5,10 +5,8 @@ from torch import Tensor, nn
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.layers import Conv, DepthwiseConv, LayerNorm, NarrowConv, Pointwise
 
-STAGE_WIDTHS = (32, 64, 160, 256)
-_HEADS = (1, 2, 5, 8)
+HEAD_WIDTH = 32
 _KEY_REDUCTIONS = (4, 2, 1, 1)
-_BLOCKS_PER_STAGE = 2
 _EXPANSION = 4
 
 
@@ -51,18 +49,14 @@ class TransformerBlock(nn.Module):
 class TransformerStage(nn.Module):
     """An overlapping embedding that shrinks the grid, then the blocks. Stage 0 gives 1/4 of the input's size."""
 
-    def __init__(self, index: int, inputs: int) -> None:
+    def __init__(self, index: int, inputs: int, width: int, depth: int) -> None:
         super().__init__()
-        width = STAGE_WIDTHS[index]
         self.embedding = (
             NarrowConv(inputs, width, 7, stride=4) if index == 0 else Conv(inputs, width, 3, stride=2)
         )
         self.embedding_norm = LayerNorm(width)
         self.blocks = nn.Sequential(
-            *(
-                TransformerBlock(width, _HEADS[index], _KEY_REDUCTIONS[index])
-                for _ in range(_BLOCKS_PER_STAGE)
-            )
+            *(TransformerBlock(width, width // HEAD_WIDTH, _KEY_REDUCTIONS[index]) for _ in range(depth))
         )
         self.norm = LayerNorm(width)
 

@@ -7,8 +7,14 @@ from nnunet_gmln.architectures import ops
 
 
 class RefinedUpsampling(nn.Module):
-    """[B, D, H, W, inputs] -> [B, 2D, 2H, 2W, outputs], with each chain of linear layers run as one.
+    """[B, D, H, W, inputs] -> [B, 2D, 2H, 2W, outputs].
 
+        X_trans = ConvTranspose(LeakyReLU(Conv(Interpolate(X))))                (12)
+        X_out = ReLU(BatchNorm(Conv([ConvTranspose_3(X), ConvTranspose_5(X)])))  (13)
+        output = Conv([X_trans, X_out])                                         (14)
+
+    Linear layers that follow each other are one linear layer, so each such chain runs as one kernel: the
+    interpolation with its convolution, eq. 13 up to its norm, and eq. 12's last layer with its half of eq. 14.
     A 1x1x1 `head` joins the last chain, so that only its channels are ever computed.
     """
 

@@ -7,17 +7,18 @@ from typing import Literal, get_args
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
-from nnunet_gmln.architectures.base import Decoder, SegmentationNetwork
+from nnunet_gmln.architectures.base import Decoder, FourSizes, SegmentationNetwork, check_sizes
 from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, EachBranch, ShuffleBlock
 from nnunet_gmln.architectures.hmnet.channel_weighting import ConditionalChannelWeighting
 from nnunet_gmln.architectures.hmnet.fusion import FusionKind, MultiResolutionFusion, downsampling
 from nnunet_gmln.architectures.hmnet.units import dense_unit
 from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv, Pointwise
+from nnunet_gmln.architectures.registry import register_network
 from nnunet_gmln.errors import InputError
 
 BlockKind = Literal["lcc", "shuffle", "bottleneck"]
 
-_WIDTHS = (32, 64, 128, 256)
+_WIDTH_MULTIPLE = 16  # half of a branch has a norm of 8 groups
 _BRANCHES_PER_STAGE = (2, 3, 4, 4)
 _BLOCKS: dict[BlockKind, Callable[[Sequence[int]], nn.Module]] = {
     "lcc": ConditionalChannelWeighting,
@@ -47,18 +48,27 @@ class HMNetEncoder(nn.Module):
     """[B, D, H, W, C] -> the stem's full-resolution features, and the four branches."""
 
     def __init__(
-        self, inputs: int, *, block: BlockKind, blocks: int, fusion: FusionKind, stem_stride: int
+        self,
+        inputs: int,
+        widths: FourSizes,
+        *,
+        block: BlockKind,
+        depths: Sequence[int],
+        fusion: FusionKind,
+        stem_stride: int,
     ) -> None:
         super().__init__()
-        width = _WIDTHS[0]
+        width = widths[0]
         self.stem = dense_unit(inputs, width, relu=True, conv=NarrowConv)
         self.stem_halvings = nn.Sequential(
             *(dense_unit(width, width, stride=2, relu=True) for _ in range(stem_stride // 2))
         )
         self.stages = nn.Sequential(
             *(
-                Stage(_WIDTHS[:after], grows=after > before, block=block, blocks=blocks, fusion=fusion)
-                for before, after in zip((1, *_BRANCHES_PER_STAGE), _BRANCHES_PER_STAGE, strict=False)
+                Stage(widths[:after], grows=after > before, block=block, blocks=blocks, fusion=fusion)
+                for before, after, blocks in zip(
+                    (1, *_BRANCHES_PER_STAGE), _BRANCHES_PER_STAGE, depths, strict=False
+                )
             )
         )
 
@@ -70,16 +80,18 @@ class HMNetEncoder(nn.Module):
 class HMNetDecoder(Decoder):
     """The last stage. Its 480 -> 32 convolution is split by branch, and mixes channels before upsampling."""
 
-    def __init__(self, classes: int, *, skip: bool, stem_stride: int, auxiliary_heads: bool) -> None:
+    def __init__(
+        self, classes: int, widths: FourSizes, *, skip: bool, stem_stride: int, auxiliary_heads: bool
+    ) -> None:
         super().__init__()
-        self.skip = skip
+        self.widths, self.skip = list(widths), skip
         self.stem_stride = stem_stride
-        self.merge = nn.Conv3d(sum(_WIDTHS), _WIDTHS[0], 3, padding=1, bias=False)
-        self.norm = GroupNorm(_WIDTHS[0], relu=True)
-        auxiliary_widths = _WIDTHS[:2] if auxiliary_heads else ()
+        self.merge = nn.Conv3d(sum(widths), widths[0], 3, padding=1, bias=False)
+        self.norm = GroupNorm(widths[0], relu=True)
+        auxiliary_widths = widths[:2] if auxiliary_heads else ()
         self.output_strides = (1, stem_stride, 2 * stem_stride) if auxiliary_heads else (1,)
         self.seg_layers = nn.ModuleList(
-            [NarrowConv(_WIDTHS[0], classes, 3), *(Pointwise(width, classes) for width in auxiliary_widths)]
+            [NarrowConv(widths[0], classes, 3), *(Pointwise(width, classes) for width in auxiliary_widths)]
         )
 
     def forward(self, features: tuple[Tensor, list[Tensor]]) -> list[Tensor]:
@@ -96,9 +108,10 @@ class HMNetDecoder(Decoder):
 
     @ops.once_per_weights
     def _kernels_by_branch(self) -> tuple[Tensor, ...]:
-        return self.merge.weight.split(list(_WIDTHS), 1)
+        return self.merge.weight.split(self.widths, 1)
 
 
+@register_network
 class HMNet(SegmentationNetwork):
     """The hierarchical multi-scale network; the settings are the ablations of its tables 6 to 8.
 
@@ -107,8 +120,9 @@ class HMNet(SegmentationNetwork):
         num_classes: Labels or regions.
         deep_supervision: Return a list with every head's logits.
         auxiliary_heads: Add heads at the sizes of the two finest branches.
+        widths: Of the four branches, in multiples of 16.
         block: "lcc", ShuffleNet V2's "shuffle", or HRNet's "bottleneck".
-        blocks_per_stage: Blocks before each fusion.
+        blocks_per_stage: Blocks before each fusion: one number, or one for each of the four stages.
         fusion: "lmrf"; HRNet's "plain"; or "separable", which is plain upwards and LMRF downwards.
         skip: Add the stem's full-resolution features before the last convolution.
         stem_stride: 2 or 4; the finest branch of a 128^3 patch is then 64^3 or 32^3.
@@ -121,8 +135,9 @@ class HMNet(SegmentationNetwork):
         *,
         deep_supervision: bool = False,
         auxiliary_heads: bool = False,
+        widths: FourSizes = (32, 64, 128, 256),
         block: BlockKind = "lcc",
-        blocks_per_stage: int = 1,
+        blocks_per_stage: int | FourSizes = 1,
         fusion: FusionKind = "lmrf",
         skip: bool = True,
         stem_stride: Literal[2, 4] = 2,
@@ -134,13 +149,16 @@ class HMNet(SegmentationNetwork):
         ):
             if value not in choices:
                 raise InputError(f"HMNet's {name} must be one of {choices}, not {value!r}.")
-        if blocks_per_stage < 1:
-            raise InputError(f"HMNet's blocks_per_stage must be at least 1, not {blocks_per_stage}.")
+        depths = [blocks_per_stage] * 4 if isinstance(blocks_per_stage, int) else blocks_per_stage
+        multiple = 2 * _WIDTH_MULTIPLE if block == "bottleneck" else _WIDTH_MULTIPLE
+        check_sizes("HMNet", widths, multiple, depths, "blocks_per_stage")
         super().__init__(
             HMNetEncoder(
-                input_channels, block=block, blocks=blocks_per_stage, fusion=fusion, stem_stride=stem_stride
+                input_channels, widths, block=block, depths=depths, fusion=fusion, stem_stride=stem_stride
             ),
-            HMNetDecoder(num_classes, skip=skip, stem_stride=stem_stride, auxiliary_heads=auxiliary_heads),
+            HMNetDecoder(
+                num_classes, widths, skip=skip, stem_stride=stem_stride, auxiliary_heads=auxiliary_heads
+            ),
             input_channels=input_channels,
             size_multiple=8 * stem_stride,
             deep_supervision=deep_supervision,

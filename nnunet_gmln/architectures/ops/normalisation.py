@@ -60,6 +60,12 @@ def batch_norm(x: Tensor, norm: BatchNorm, *, relu: bool = False) -> Tensor:
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    if (
+        x.is_cpu and torch.is_grad_enabled()
+    ):  # in half precision, ATen adds up the parameters' gradients in half too
+        return F.layer_norm(
+            x.to(norm.weight.dtype), norm.normalized_shape, norm.weight, norm.bias, norm.eps
+        ).to(x.dtype)
     weight, bias = (as_bias(parameter, bias_dtype(x)) for parameter in (norm.weight, norm.bias))
     return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 

@@ -13,6 +13,8 @@ from torch import Tensor
 from nnunet_gmln.trainers.data import intensity
 
 ChannelChange = tuple[int, Callable[[Tensor], None]]
+# Takes and returns a patch [C, D, H, W] and its labels [D, H, W], which are -1 outside the scan's mask.
+DeviceTransform = Callable[[Tensor, Tensor, Generator], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Drawn:
     changes: tuple[ChannelChange, ...] = ()
     mirrored_axes: tuple[int, ...] = ()
     masked_channels: tuple[int, ...] = ()
+    transforms: tuple[DeviceTransform, ...] = ()
+    seed: int = 0  # of `transforms`
 
     def apply(self, image: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         for channel, change in self.changes:
@@ -31,9 +35,14 @@ class Drawn:
             outside = labels < 0
             for channel in self.masked_channels:
                 image[channel].masked_fill_(outside, 0)
-        if not self.mirrored_axes:
-            return image, labels
-        return image.flip([axis + 1 for axis in self.mirrored_axes]), labels.flip(self.mirrored_axes)
+        if self.mirrored_axes:
+            image, labels = (
+                image.flip([axis + 1 for axis in self.mirrored_axes]),
+                labels.flip(self.mirrored_axes),
+            )
+        for index, transform in enumerate(self.transforms):
+            image, labels = transform(image, labels, np.random.default_rng([self.seed, index]))
+        return image, labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class Augmentation:
     rotation_chance: float = 0.2
     scaling_chance: float = 0.2
     changes_intensities: bool = True
+    transforms: tuple[DeviceTransform, ...] = ()
 
     def with_mirroring_and_small_rotations_only(self) -> "Augmentation":
         """The HMNet paper's augmentation."""
@@ -59,6 +69,8 @@ class Augmentation:
             tuple(self._draw_changes(random, channels)) if self.changes_intensities else (),
             tuple(axis for axis in self.mirror_axes if random.random() < 0.5),
             self.masked_channels,
+            self.transforms,
+            int(random.integers(2**63)),
         )
 
     def _draw_matrix(self, random: Generator) -> np.ndarray | None:

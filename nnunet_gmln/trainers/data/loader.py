@@ -34,7 +34,7 @@ class DeviceLoader:
     def __init__(
         self, cache: CaseCache, sampler: PatchSampler, augmentation: Augmentation | None, targets: Targets
     ) -> None:
-        self._cache, self._sampler, self._augmentation, self._targets = cache, sampler, augmentation, targets
+        self.cache, self._sampler, self._augmentation, self._targets = cache, sampler, augmentation, targets
         readers = _READERS[cache.device.type]
         # Pinning memory in a new thread would otherwise open a context on GPU 0.
         prepare = (
@@ -74,14 +74,14 @@ class DeviceLoader:
 
     def _read(self, index: int) -> _Sample:
         random, sampler = np.random.default_rng([*self._seed, index]), self._sampler
-        case = self._cache.case(sampler.draw_case(random))
+        case = self.cache.case(sampler.draw_case(random))
         start = sampler.draw_window(random, index % sampler.batch_size, case.shape, case.locations)
         drawn = Drawn() if self._augmentation is None else self._augmentation.draw(random, case.channels)
         cut = Cut(case.shape, start, sampler.window, sampler.patch, drawn.matrix)
-        return _Sample(case.name, cut, drawn, *self._cache.read(case, cut.box))
+        return _Sample(case.name, cut, drawn, *self.cache.read(case, cut.box))
 
     def _finish(self, sample: _Sample) -> tuple[Tensor, Tensor]:
         image, labels = (
-            tensor.to(self._cache.device, non_blocking=True) for tensor in (sample.image, sample.labels)
+            tensor.to(self.cache.device, non_blocking=True) for tensor in (sample.image, sample.labels)
         )
         return sample.augmentation.apply(*sample.cut.apply(image, labels, self._targets.label_values))

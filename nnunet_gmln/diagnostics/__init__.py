@@ -1,0 +1,1 @@
+"""Commands that examine an installation or a machine: doctor, check-gpu, benchmark and demo."""

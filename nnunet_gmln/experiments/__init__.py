@@ -1,1 +1,0 @@
-"""Whole jobs built on nnU-Net's commands: cross-validation, comparison, benchmark and demo."""

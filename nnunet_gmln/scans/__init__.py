@@ -1,0 +1,1 @@
+"""Finding cases, and reading, checking and drawing volumes, for any organ."""
