@@ -3,10 +3,10 @@
 import csv
 from collections import defaultdict
 
-import numpy as np
 import pytest
 import surface_distance
 
+from nnunet_gmln.evaluation import scoring
 from nnunet_gmln.evaluation.folders import evaluate
 from nnunet_gmln.scans.masks import bounding_box
 from tests.brats.support import SHARED_DATA, needs_shared_data
@@ -34,7 +34,11 @@ def official_rows():
 def hd95_by_the_library(evaluation, region):
     (pair,) = evaluation.pairing.pairs
     true, predicted = evaluation.reference.read(pair.references), evaluation.prediction.read(pair.predictions)
-    masks = [np.isin(volume.voxels.T, evaluation.protocol.regions[region]) for volume in (true, predicted)]
+    # The protocol erases small predicted lesions first. The other metrics hold these masks to the official ones.
+    masks = [
+        scoring._lesions(volume.voxels.T, evaluation.protocol, predicted=volume is predicted)[region].mask
+        for volume in (true, predicted)
+    ]
     box = bounding_box(masks[0] | masks[1], margin=2)
     distances = surface_distance.compute_surface_distances(
         *(mask[box] for mask in masks), predicted.grid.spacing
@@ -43,6 +47,7 @@ def hd95_by_the_library(evaluation, region):
 
 
 @needs_shared_data
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
 @pytest.mark.parametrize((*KEY, "regions"), official_rows())
 def test_official_values(folder, reference, prediction, protocol, challenge, relabel, regions):
     evaluation = evaluate(

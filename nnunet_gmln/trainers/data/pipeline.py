@@ -92,6 +92,8 @@ class SeededLoader(Dataset):
     def __next__(self) -> dict[str, Any]:
         if self._batches is None:
             workers = get_allowed_n_proc_DA()
-            self._batches = iter(DataLoader(self, None, sampler=count(self._index), num_workers=workers, collate_fn=dict))
+            self._batches = iter(
+                DataLoader(self, None, sampler=count(self._index), num_workers=workers, collate_fn=dict)
+            )
         self._index += 1
         return next(self._batches)
