@@ -7,6 +7,7 @@ each layer. So the lanes lie side by side, and each holds a block of voxels.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,26 +72,53 @@ def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:
     by_volume = matrix.unflatten(-1, (len(volumes), -1)).permute(3, 0, 1, 2, 4)
     diagonal = identity(phases, matrix.device, matrix.dtype)[:, None, None, :, None]
     weights = (by_volume[:, :, None, :, :, None] * diagonal).flatten(4).flatten(2, 3).to(first.dtype)
-    offsets = bias.to(bias_dtype(first)).repeat(1, phases)
-    values = [volume.values for volume in volumes]
-    mixed = (_mix_by_onednn if uses_onednn(first) else _mix_by_slice)(values, weights, offsets)
+    mixed = _Mix.apply(weights, bias.repeat(1, phases), *(volume.values for volume in volumes))
     return unpack(mixed.view(batch, *first.shape[1:4], phases, outputs), block)
 
 
-def _mix_by_slice(volumes: list[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
+class _Mix(torch.autograd.Function):
+    """Each volume's gradient gets memory of its own, to which autograd can then add others in place."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, offsets: Tensor, *volumes: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, *volumes)
+        mix = _mix_by_onednn if uses_onednn(volumes[0]) else _mix_by_slice
+        return mix(volumes, weights, offsets.to(bias_dtype(volumes[0]))).reshape(*volumes[0].shape[:4], -1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weights, *volumes = ctx.saved_tensors
+        gradient, (batch, depth) = gradient.contiguous(), gradient.shape[:2]
+        of_weights = torch.stack([_slices(gradient).mT @ _slices(volume) for volume in volumes])
+        of_volumes = [
+            torch.ops.aten._unsafe_view(_slices(gradient).bmm(matrices), volume.shape) if is_wanted else None
+            for volume, matrices, is_wanted in zip(
+                volumes, _by_slice(weights, depth), ctx.needs_input_grad[2:], strict=True
+            )
+        ]
+        of_offsets = global_average(gradient) * prod(gradient.shape[1:4])
+        return of_weights.unflatten(1, (batch, depth)).sum(2), of_offsets, *of_volumes
+
+
+def _slices(volume: Tensor) -> Tensor:
     """A product for each slice: a matrix's gradient is otherwise one long sum that occupies few cores."""
+    return volume.flatten(2, 3).flatten(0, 1)
+
+
+def _by_slice(weights: Tensor, depth: int) -> Tensor:
+    return weights[:, :, None].expand(-1, -1, depth, -1, -1).flatten(1, 2)
+
+
+def _mix_by_slice(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
     depth = volumes[0].shape[1]
-    matrices = weights[:, :, None].expand(-1, -1, depth, -1, -1).flatten(1, 2).mT.unbind()
-    slices = [volume.flatten(2, 3).flatten(0, 1) for volume in volumes]
-    mixed = torch.baddbmm(
-        offsets[:, None].expand(-1, depth, -1).flatten(0, 1)[:, None], slices[0], matrices[0]
-    )
-    for values, matrix in zip(slices[1:], matrices[1:], strict=True):
-        mixed.baddbmm_(values, matrix)
+    first, *others = zip(map(_slices, volumes), _by_slice(weights, depth).mT, strict=True)
+    mixed = torch.baddbmm(offsets[:, None].expand(-1, depth, -1).flatten(0, 1)[:, None], *first)
+    for slices, matrices in others:
+        mixed.baddbmm_(slices, matrices)
     return mixed
 
 
-def _mix_by_onednn(volumes: list[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
+def _mix_by_onednn(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
     samples = []
     for sample, offset in enumerate(offsets):
         first, *others = (volume[sample, None] for volume in volumes)
