@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -127,8 +128,11 @@ def test_our_checkpoints_have_stocks_keys(lab):
     assert ours["logging"].keys() == stock["logging"].keys()
 
 
-def test_find_best_configuration_with_ensembling(lab):
-    models = [lab.model(name) for name in ("nnUNetTrainerGMLN", "nnUNetTrainerStock")]
+def test_find_best_configuration_with_ensembling(lab, tmp_path):
+    shared = [lab.model(name) for name in ("nnUNetTrainerGMLN", "nnUNetTrainerStock")]
+    models = [
+        shutil.copytree(model, tmp_path / DATASET / model.name) for model in shared
+    ]  # it writes into them
     trainers = [model.name.split("__")[0] for model in models]
     lab.run(
         "nnUNetv2_find_best_configuration",
@@ -144,6 +148,7 @@ def test_find_best_configuration_with_ensembling(lab):
         1,
         "-np",
         1,
+        nnUNet_results=str(tmp_path),
     )
     results = json.loads((models[0].parent / "inference_information.json").read_text())["all_results"]
     assert len(results) == 3 and {model.name for model in models} < results.keys()

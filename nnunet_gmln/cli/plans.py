@@ -81,14 +81,14 @@ def command(
     from nnunet_gmln.plans_templates.derive import derive_plans
     from nnunet_gmln.plans_templates.networks import network_in
     from nnunet_gmln.plans_templates.plans_file import read_plans, write_plans
+    from nnunet_gmln.results.loading import load_model
+    from nnunet_gmln.results.pretrained import plans_around, trainer_for
 
     if template is None and pretrained is None:
         raise InputError("Name a template, or a model with --pretrained. `plans --list` shows the templates.")
     folder = workspace.dataset_folder("nnUNet_preprocessed", dataset)
     plans = read_plans(folder, source)
     if pretrained is not None:
-        from nnunet_gmln.results.pretrained import plans_around
-
         plans = plans_around(pretrained, plans, read_json(folder / "dataset.json", dict), configuration)
     derived = derive_plans(
         plans,
@@ -105,4 +105,6 @@ def command(
         typer.echo(f"The model needs the data prepared in its own way: {shlex.join(preprocessing)}")
     variables = "".join(f"{key}={shlex.quote(value)} " for key, value in for_children().items())
     trainer = f"nnUNetTrainer{network_in(planned) or 'FastUNet'}"
+    if pretrained is not None:
+        trainer = trainer_for(load_model(pretrained))
     typer.echo(f"Next: {variables}nnUNetv2_train {dataset} {configuration} 0 -tr {trainer} -p {name}")

@@ -21,7 +21,7 @@ from nnunet_gmln.trainers.optimisers import build_optimiser
 from nnunet_gmln.trainers.step import Learner
 from nnunet_gmln.trainers.step_trial import TrainingStep
 
-_CALLS_OF_A_JOB = {"cpu": 2500, "cuda": 250_000}  # what users can wait for; compiling repays only the latter
+_CALLS_OF_A_JOB = 1000 * 250
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def trial_rows(
                 if any(word in words for words in wanted):
                     raise InputError(f"--only names {word}, but {reason}.")
             report(f"{network}, {job}:")
-            search = Search(workload, _CALLS_OF_A_JOB[device.type], report, anew=True)
+            search = Search(workload, _CALLS_OF_A_JOB, report, anew=True)
             paths = [workload.plain.with_words(words) for words in wanted]
             choice = search.run(paths and [workload.plain, *paths])
             for path, outcome in search.tried.items():

@@ -35,7 +35,8 @@ class _Prospect(NamedTuple):
 
 # Each is tried on top of the best path so far. Graphs come early, so that launches do not blur the other times.
 _PROSPECTS = {
-    "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0.01, 600)),
+    # Compiling was slower on every CPU job that we timed, so there it takes `check-gpu --only` to try it.
+    "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0, 600)),
     "cuda": (
         _Prospect("bf16", 0.5, 10),
         _Prospect("fp16", 0.5, 10),
@@ -64,9 +65,8 @@ def choose(workload: Workload, calls: float, report: Report) -> Choice:
         return _forced(workload, words)
     if not (workload.trains and dist.is_initialized()):
         return Search(workload, calls, report).run()
-    group: Any = dist.new_group(
-        backend="gloo", timeout=timedelta(days=1)
-    )  # NCCL would give up on a rank that compiles
+    # NCCL would give up on a rank that compiles.
+    group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=1))
     choice = Search(workload, calls, report).run()
     rankings: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(rankings, choice.paths, group)
@@ -129,10 +129,8 @@ class Search:
             candidate = self._improved(best, prospect.word)
             if candidate is not None and self._is_worth_trying(candidate, prospect):
                 self._try(self._workload.plain, prospect)
-                if (
-                    self._ranking([SINGLE, *considered])[0] != best
-                ):  # the plain path is not the one to build on
-                    return self._improve()
+                if self._ranking([SINGLE, *considered])[0] != best:
+                    return self._improve()  # the plain path has turned out not to be the one to build on
                 self._try(candidate, prospect)
             considered += [candidate] if candidate else []
 

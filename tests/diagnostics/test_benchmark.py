@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from nnunet_gmln.cli.main import app
-from nnunet_gmln.diagnostics import trial_table
+from nnunet_gmln.diagnostics import demo, trial_table
 from nnunet_gmln.diagnostics.benchmark.table import table_rows
 from nnunet_gmln.diagnostics.demo import run_demo
 from nnunet_gmln.errors import InputError
@@ -57,3 +57,23 @@ def test_the_demo_keeps_out_of_a_folder_in_use(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(InputError, match="not empty"):
         run_demo(tmp_path, print)
+
+
+def test_the_demo_on_the_smallest_budget(tmp_path, monkeypatch):
+    budget = (
+        "--contenders",
+        "hmnet",
+        "--folds",
+        0,
+        "--epochs",
+        1,
+        "--set",
+        "steps_per_epoch=1",
+        "--set",
+        "validation_steps=1",
+    )
+    monkeypatch.setattr(demo, "_BUDGET", budget)
+    monkeypatch.setattr(demo, "_TRAINING_CASES", 5)
+    run_demo(tmp_path, print)
+    assert len(list(tmp_path.glob("masks_HMNet/*.nii.gz"))) == 3
+    assert "hmnet" in (tmp_path / "comparison" / "report.html").read_text("utf-8")

@@ -79,6 +79,18 @@ def test_folds_that_start_together_share_one_trial(gpu):
     assert others == [first] * 2 and len(gpu.tried) == 7
 
 
+def test_ranks_take_the_best_path_that_passed_on_all(gpu, monkeypatch):
+    def gather(rankings, own, _):
+        rankings[:] = own, [path for path in own if not path.compile]
+
+    ranks = SimpleNamespace(
+        is_initialized=lambda: True, get_world_size=lambda: 2, all_gather_object=gather,
+        new_group=lambda **_: None, destroy_process_group=lambda _: None,
+    )  # fmt: skip
+    monkeypatch.setattr(choice, "dist", ranks)
+    assert chosen() == ["bf16,triton,graphs"]
+
+
 def test_a_failure_is_named_and_tried_again_after_a_day(gpu, monkeypatch):
     gpu.problems = {
         "triton": Outcome(problem="wrong", disagrees=True),

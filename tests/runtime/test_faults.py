@@ -53,7 +53,6 @@ def trainer_with(fault):
 def train(scratch_lab, monkeypatch):
     monkeypatch.setattr(fast, "plot_progress", lambda *_: None)
     monkeypatch.setattr(choice, "has_bf16", lambda _: True)
-    monkeypatch.setenv("nnUNet_compile", "false")
 
     def run(fault, fold=0):
         trainer = scratch_lab.trainer(trainer_with(fault), fold=fold)
@@ -87,7 +86,8 @@ def test_a_fault_costs_speed_and_is_logged(train, monkeypatch, fault, cause):
 
 
 def test_without_a_compiler_the_next_best_path_runs_and_other_folds_know(train, monkeypatch, tmp_path):
-    monkeypatch.setenv("nnUNet_compile", "true")
+    hopeful = [prospect._replace(gain=0.3) for prospect in choice._PROSPECTS["cpu"]]
+    monkeypatch.setitem(choice._PROSPECTS, "cpu", hopeful)
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     first, second = train(None), train(None, fold=1)

@@ -226,15 +226,52 @@ torch.save([trainer.network.state_dict(), images, x.detach(), x.grad, norm.state
 """
 
 
+OWN_STEP_AND_A_TRIAL = """
+import sys, torch, torch.distributed as dist
+from pathlib import Path
+from nnunet_gmln import trainers
+from nnunet_gmln.runtime import choice
+from tests.lab import Lab
+lab, folder, rank = Lab(Path(sys.argv[1])), Path(sys.argv[2]), int(sys.argv[3])
+dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
+
+class OwnStep(trainers.nnUNetTrainerHMNet):
+    def train_step(self, batch):
+        self.optimizer.zero_grad()
+        (loss := self.loss(self.network(batch["data"]), batch["target"])).backward()
+        self.optimizer.step()
+        return {"loss": loss.item()}
+
+    def steps_to_come(self):
+        return 10**9
+
+choice.has_bf16 = lambda _: True
+trainer = lab.trainer(OwnStep, lab.plans(seed=None, epochs=1))
+trainer.run_training()
+torch.save([trainer.network.state_dict(), trainer._stepper.path_in_words], folder / f"{rank}.pt")
+"""
+
+
+def on_two_ranks(program, lab, folder):
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    environment["NNUNET_GMLN_CACHE"] = str(folder / "verdicts")
+    commands = [[sys.executable, "-c", program, lab.root, folder, str(rank)] for rank in (0, 1)]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    assert [process.wait(600) for process in processes] == [0, 0]
+    return (torch.load(folder / f"{rank}.pt") for rank in (0, 1))
+
+
+@pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
+def test_two_ranks_share_a_trial_and_average_the_gradients_of_an_own_step(scratch_lab, tmp_path):
+    first, second = on_two_ranks(OWN_STEP_AND_A_TRIAL, scratch_lab, tmp_path)
+    torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
+    assert first[1].split(":")[0] == second[1].split(":")[0]
+    assert sorted("a stored trial" in said for _, said in (first, second)) == [False, True]
+
+
 @pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
 def test_two_ranks_end_with_equal_weights_and_statistics(scratch_lab, tmp_path):
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
-    commands = [[sys.executable, "-c", RANK, scratch_lab.root, tmp_path, str(rank)] for rank in (0, 1)]
-    assert [process.wait(600) for process in [subprocess.Popen(c, env=environment) for c in commands]] == [
-        0,
-        0,
-    ]
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    first, second = on_two_ranks(RANK, scratch_lab, tmp_path)
     torch.testing.assert_close(first[0], second[0], rtol=0, atol=0)
     assert first[0]["decoder.upsamplings.0.norm.running_mean"].any()
     assert not torch.equal(torch.cat(first[1]), torch.cat(second[1]))
