@@ -6,7 +6,7 @@ from functools import cache
 
 import psutil
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _ALLOWED_GROWTH, _ALLOWED_BYTES = 1.2, 2**28
 
 _reuses = False
@@ -27,7 +27,6 @@ def reuse_freed_memory() -> None:
     if libc := glibc():
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
-        libc.mallopt(_M_MXFAST, 0)  # small blocks that are kept aside stop free neighbours from merging
         _reuses = True
 
 
