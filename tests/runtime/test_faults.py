@@ -96,14 +96,7 @@ def test_without_a_compiler_the_next_best_path_runs_and_other_folds_know(train, 
     assert first.count("Trying") == 3 and "Trying" not in second and "a stored trial" in second
 
 
-def test_a_forced_path_that_fails_in_the_job_gives_way(train, monkeypatch):
-    def broken(*_):
-        raise RuntimeError("no compiler")
-
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda module, **options: compile_with(module, backend=broken, **options)
-    )
+def test_a_forced_path_that_fails_in_the_job_gives_way(train, monkeypatch, broken_compiler):
     monkeypatch.setenv(VARIABLE, "compile,graphs")
     log = train(None)
     assert "without graphs: that is for GPUs" in log

@@ -87,14 +87,7 @@ def test_an_overflow_is_no_damage(monkeypatch):
     assert Inference(print)(network, TILE).isposinf().all()
 
 
-def test_prediction_goes_on_where_compiling_fails(monkeypatch):
-    def broken(*_):
-        raise RuntimeError("no compiler")
-
-    compile_with = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda call, **options: compile_with(call, backend=broken, **options)
-    )
+def test_prediction_goes_on_where_compiling_fails(monkeypatch, broken_compiler):
     monkeypatch.setenv(VARIABLE, "compile")
     network, log = nn.Conv3d(1, 1, 1), []
     torch.testing.assert_close(Inference(log.append)(network, TILE), network(TILE))
