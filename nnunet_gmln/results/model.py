@@ -12,9 +12,9 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from nnunet_gmln import register
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.networks import build_as_a_trainer_does, build_network, network_of_trainer
+from nnunet_gmln.plans_templates.trainer_lookup import find_trainer
 from nnunet_gmln.results.trust import check_plans_run_no_foreign_code
 
 
@@ -93,16 +93,11 @@ class Model:
         return network.eval().requires_grad_(False)
 
     def _trainer(self) -> Any:
-        from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
-
-        register()
-        try:
-            return recursive_find_trainer_class_by_name(self.description.trainer)
-        except (RuntimeError, AssertionError, TypeError):
-            raise InputError(
-                f"The model's trainer, {self.description.trainer}, is not installed. "
-                "If you trust its code, name it with --module."
-            ) from None
+        return find_trainer(
+            self.description.trainer,
+            f"The model's trainer, {self.description.trainer}, is not installed. "
+            "If you trust its code, name it with --module.",
+        )
 
 
 def chosen_folds(available: Sequence[str], wanted: Sequence[str | int] | None) -> list[str]:

@@ -2,10 +2,9 @@
 
 from functools import cache
 
-from nnunet_gmln import register
 from nnunet_gmln.architectures import NETWORKS
-from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.recipe import Recipe
+from nnunet_gmln.plans_templates.trainer_lookup import find_trainer
 from nnunet_gmln.trainers.fast import FastTrainer
 from nnunet_gmln.trainers.safe import SafeTrainer
 
@@ -88,15 +87,7 @@ def _trainer_of(network: str) -> type[SafeTrainer]:
 
 def any_trainer(name: str) -> type:
     """Whatever `nnUNetv2_train -tr` would find."""
-    from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
-
-    register()
-    try:
-        return recursive_find_trainer_class_by_name(name)
-    except (RuntimeError, AssertionError, TypeError):
-        raise InputError(
-            f"There is no trainer {name}. If it is your own, name its file with --module."
-        ) from None
+    return find_trainer(name, f"There is no trainer {name}. If it is your own, name its file with --module.")
 
 
 @cache
