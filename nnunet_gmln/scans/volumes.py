@@ -25,6 +25,7 @@ MAX_VOXELS = 512 * 512 * 1024
 _HEADER_BYTES = 348
 _FIRST_VOXEL = 352
 _CHUNK_BYTES = 2**18
+_EDITION_NOTE = "nnunet-gmln labels: "  # in the header's description, so that it follows a copied mask
 _CUT_SHORT = "the file is cut short or damaged; copy or download it again"
 
 
@@ -33,6 +34,7 @@ class Volume:
     voxels: np.ndarray  # [z, y, x] as stored
     grid: Grid
     header: Nifti1Header | None = None
+    edition: str | None = None  # whose labels it holds, if it is a mask that says so
 
 
 def read_volume(path: Path) -> Volume:
@@ -55,13 +57,14 @@ def read_volumes(path: Path) -> list[Volume]:
         raise InputError(f"{path}: {str(error).strip().splitlines()[-1]}") from error
 
 
-def write_volume(path: Path, voxels: np.ndarray, like: Volume) -> None:
+def write_volume(path: Path, voxels: np.ndarray, like: Volume, edition: str | None = None) -> None:
     """Writes `voxels` with the geometry of `like`, keeping both its qform and its sform. Not atomic."""
     if like.header is None or not _is_nifti(path):
         sitk.WriteImage(like.grid.image(voxels), path, useCompression=True)
         return
     header = like.header.copy()
     header.set_data_dtype(voxels.dtype)
+    header["descrip"] = f"{_EDITION_NOTE}{edition}" if edition else ""
     dtype = header.get_data_dtype()
     compress = path.suffix.lower() == ".gz"
     with igzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if compress else path.open("wb") as file:
@@ -85,9 +88,10 @@ def _read_nifti(path: Path) -> list[Volume]:
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         voxels = (voxels * np.float64(slope) + intercept).astype(np.float32)
+    edition = header["descrip"].item().decode("latin-1").partition(_EDITION_NOTE)[2] or None
     header = _geometry_only(header)
     grid = _grid_of(header)
-    return [Volume(volume, grid, header) for volume in _finite(voxels).reshape(-1, *shape[2::-1])]
+    return [Volume(volume, grid, header, edition) for volume in _finite(voxels).reshape(-1, *shape[2::-1])]
 
 
 def _read_array(stream: IO[bytes], count: int, dtype: np.dtype) -> np.ndarray:
