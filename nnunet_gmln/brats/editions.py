@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.scans.names import brats_case
+from nnunet_gmln.scans.names import MODALITIES, brats_case
 
 
 class Tissue(StrEnum):
@@ -14,10 +14,11 @@ class Tissue(StrEnum):
     ENHANCING = "enhancing tumour"
     CAVITY = "resection cavity"
     CYST = "cyst"
+    TARGET = "gross tumour volume"
 
 
 REGION_TISSUES = {
-    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.CYST, Tissue.ENHANCING),
+    "WT": (Tissue.OEDEMA, Tissue.NECROSIS, Tissue.CYST, Tissue.ENHANCING, Tissue.TARGET),
     "TC": (Tissue.NECROSIS, Tissue.CYST, Tissue.ENHANCING),
     "ET": (Tissue.ENHANCING,),
     "NETC": (Tissue.NECROSIS,),
@@ -25,6 +26,7 @@ REGION_TISSUES = {
     "ED": (Tissue.OEDEMA,),
     "CC": (Tissue.CYST,),
     "RC": (Tissue.CAVITY,),
+    "GTV": (Tissue.TARGET,),
 }
 
 
@@ -33,6 +35,8 @@ class Edition:
     name: str
     labels: Mapping[Tissue, int]
     protocol: str
+    channels: tuple[str, ...] = MODALITIES
+    skull_stripped: bool | None = True  # None: some scans are, and some are not
 
     @property
     def challenge(self) -> str:
@@ -57,10 +61,14 @@ EDITIONS = {
     edition.name: edition
     for edition in (
         *(Edition(str(year), _UNTIL_2021, "legacy") for year in range(2017, 2022)),
-        *(Edition(f"2023-{task}", _SINCE_2023, "brats2023") for task in ("gli", "men", "met", "ssa", "ped")),
+        *(Edition(f"2023-{task}", _SINCE_2023, "brats2023") for task in ("gli", "men", "met", "ssa")),
+        Edition("2023-ped", _SINCE_2023, "brats2023", skull_stripped=None),
         Edition("2024-gli", _AFTER_SURGERY, "brats2024"),
         Edition("2024-ssa", _SINCE_2023, "brats2024"),
-        Edition("2024-ped", _PAEDIATRIC, "brats2024"),
+        Edition("2024-ped", _PAEDIATRIC, "brats2024", skull_stripped=None),
+        Edition("2024-goat", _SINCE_2023, "brats2024"),
+        Edition("2024-men-rt", {Tissue.TARGET: 1}, "brats2024", ("T1ce",), skull_stripped=None),
+        Edition("2025-gli", _AFTER_SURGERY, "brats2024"),
         Edition("2025-met", _AFTER_SURGERY, "brats2024"),
         Edition("msd", _DECATHLON, "legacy"),
     )
@@ -94,6 +102,8 @@ def candidate_editions(cases: Iterable[str]) -> list[Edition]:
         raise InputError(f"The name {examples[()]!r} does not tell the BraTS edition. {ASK_FOR_EDITION}")
     if all(EDITIONS[names[0]].labels is _UNTIL_2021 for names in examples):
         return [EDITIONS[max(examples)[0]]]
+    if {("2023-gli",), ("2024-gli",)} == set(examples):  # 2025 joins the scans before and after treatment.
+        return [EDITIONS["2025-gli"]]
     common = [edition for name, edition in EDITIONS.items() if all(name in names for names in examples)]
     if not common:
         found = "; ".join(f"{case} of {' or '.join(names)}" for names, case in examples.items())

@@ -60,7 +60,7 @@ def import_dataset(
     # Editions that share their names store labels unchanged, and the latest has all values of the others.
     widest = candidates[-1]
     table = with_relabel({value: value for value in widest.values}, relabel or {})
-    expected = Expectations(skull_stripped=None if allow_skull or widest.challenge == "PED" else True)
+    expected = Expectations(skull_stripped=None if allow_skull else widest.skull_stripped)
 
     with _claim(folder, dataset_id), atomic(folder) as draft:
         converter = Converter(draft, widest, expected, table, trust_voxel_order)

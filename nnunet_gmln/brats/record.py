@@ -18,6 +18,7 @@ _TRAINED_REGIONS = (
     ("enhancing_tumor", "ET", Tissue.ENHANCING),
     ("cystic_component", "CC", Tissue.CYST),
     ("resection_cavity", "RC", Tissue.CAVITY),
+    ("gross_tumor_volume", "GTV", Tissue.TARGET),
 )
 
 

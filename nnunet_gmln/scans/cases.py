@@ -32,6 +32,12 @@ class Case:
     channels: Mapping[str, Sequence[Source]]  # by `names.standard_name`
     labels: Sequence[Path] = ()
     problems: Sequence[str] = ()
+    stated_patient: str | None = None  # by a table or by the folders
+
+    @property
+    def patient(self) -> str:
+        """A name shared by all cases of one person."""
+        return self.stated_patient or names.patient_of(self.name)
 
     @property
     def files(self) -> set[Path]:

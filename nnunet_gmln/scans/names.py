@@ -61,6 +61,7 @@ def brats_case(name: str) -> dict[str, str] | None:
     name = name.lower().replace("_", "-")
     match = (
         re.match(r"brats-?(?P<year>20\d\d)?-(?P<task>gli|men|met|ssa|ped)-\d{5}-(?P<scan>\d{3})", name)
+        or re.match(r"brats-?(?P<year>20\d\d)?-(?P<task>goat|men-rt)-\d{4}(?P<scan>)", name)
         or re.match(r"brats(?:20)?(?P<short_year>17|18|19|20|21)-", name)
         or re.fullmatch(r"brats-(?P<decathlon>\d{3})", name)
     )
