@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import combinations
 from math import prod
 
@@ -21,6 +22,17 @@ Progress = Callable[[int, int], None]  # network passes done, and their total, f
 _CERTAIN_LOGIT = 20.0
 _CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
 _GPU_BYTES_PER_VOXEL = 1024  # a first guess; running out of memory halves the batch
+
+
+@dataclass(frozen=True)
+class EnsembleOutput:
+    """`fold_agreement` is the Dice between the folds' own foreground masks, pooled over all pairs of folds.
+
+    It is 1 if all are empty, and None for one fold.
+    """
+
+    logits: Tensor
+    fold_agreement: float | None
 
 
 class Ensemble:
@@ -43,7 +55,7 @@ class Ensemble:
     @torch.inference_mode()
     def logits(
         self, image: Tensor, inside: Tensor, progress: Progress | None = None, cases: int = 1
-    ) -> Tensor:
+    ) -> EnsembleOutput:
         """[channels, ...] -> [outputs, ...], both on the host. `inside` is nnU-Net's mask of non-zero voxels.
 
         `cases` counts this one and those still to come, over which a faster path can repay its start-up.
@@ -51,36 +63,37 @@ class Ensemble:
         tiling = Tiling(tuple(image.shape[1:]), self._patch)
         boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
         self._inference.expect(cases * len(boxes) * len(self._networks) * len(self._mirrors))
-        logits = self._mean_logits(image, tiling, boxes, progress)
+        output = self._mean_logits(image, tiling, boxes, progress)
         dtype = self._inference.dtype
         if dtype != torch.float32 and is_too_close_to_call(
-            logits.flatten(1)[:, inside.flatten()], dtype, has_regions=self._has_regions
+            output.logits.flatten(1)[:, inside.flatten()], dtype, has_regions=self._has_regions
         ):
             with self._inference.in_single_precision(
                 "A mask that half precision could change is made again in fp32."
             ):
-                logits = self._mean_logits(image, tiling, boxes, None)
-        if not logits.isfinite().all():
+                output = self._mean_logits(image, tiling, boxes, None)
+        if not output.logits.isfinite().all():
             raise InputError(
                 "the network's output is not finite; the model's weights or this scan are damaged"
             )
-        return logits
+        return output
 
     def _mean_logits(
         self, image: Tensor, tiling: Tiling, boxes: list[Box], progress: Progress | None
-    ) -> Tensor:
+    ) -> EnsembleOutput:
         with suppress(torch.OutOfMemoryError):
-            return self._accumulate(image, tiling, boxes, self._device, progress).cpu()
+            return self._accumulate(image, tiling, boxes, self._device, progress)
         return self._accumulate(image, tiling, boxes, torch.device("cpu"), progress)
 
     def _accumulate(
         self, image: Tensor, tiling: Tiling, boxes: list[Box], place: torch.device, progress: Progress | None
-    ) -> Tensor:
+    ) -> EnsembleOutput:
         image, weights = tiling.pad(image.to(place)), tiling.weights(place)
         total, total_weight = (
             image.new_zeros(self._outputs, *image.shape[1:]),
             image.new_zeros(image.shape[1:]),
         )
+        votes = torch.zeros_like(total_weight, dtype=torch.int16)
         passes = len(self._networks) * len(self._mirrors)
         done = 0
 
@@ -91,12 +104,17 @@ class Ensemble:
                 progress(done, passes * len(boxes))
 
         for box in boxes:
-            tile = image[:, *box].to(self._device)
-            summed = sum(self._sum_over_mirrors(network, tile, count) for network in self._networks)
-            total[:, *box].addcmul_(torch.as_tensor(summed).to(place), weights)
             total_weight[box] += weights
-        return tiling.crop(
-            total.div_(total_weight * passes).where(total_weight > 0, self._background.to(place))
+        for network in self._networks:
+            fold = torch.zeros_like(total)
+            for box in boxes:
+                summed = self._sum_over_mirrors(network, image[:, *box].to(self._device), count)
+                fold[:, *box].addcmul_(summed.to(place), weights)
+            votes += fold.amax(0) > (0 if self._has_regions else fold[0])
+            total += fold
+        mean = total.div_(total_weight * passes).where(total_weight > 0, self._background.to(place))
+        return EnsembleOutput(
+            tiling.crop(mean).cpu(), _pooled_dice(tiling.crop(votes[None]), len(self._networks))
         )
 
     def _sum_over_mirrors(self, network: nn.Module, tile: Tensor, count: Callable[[int], None]) -> Tensor:
@@ -118,3 +136,11 @@ class Ensemble:
             remaining = remaining[len(batch) :]
             count(len(batch))
         return total
+
+
+def _pooled_dice(votes: Tensor, masks: int) -> float | None:
+    """A voxel that k masks hold lies in both masks of k (k - 1) ordered pairs, and in the first of k (masks - 1)."""
+    if masks == 1:
+        return None
+    held = int(votes.sum())
+    return int((votes * (votes - 1)).sum()) / (held * (masks - 1)) if held else 1.0

@@ -149,7 +149,7 @@ class Segmenter:
 
     def logits(self, prepared: Prepared, progress: Progress | None = None, cases: int = 1) -> Tensor:
         try:
-            return self._ensemble.logits(prepared.image, prepared.inside, progress, cases)
+            return self._ensemble.logits(prepared.image, prepared.inside, progress, cases).logits
         except InputError as error:
             raise CaseError(prepared.scan.name, [str(error)]) from None
         except torch.OutOfMemoryError:

@@ -76,7 +76,7 @@ def test_a_stock_trainers_model(lab, images):
         image = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
         expected = predictor.predict_logits_from_preprocessed_data(image).float()
         # In a tile's corners stock's half-precision weights underflow, and round its logits coarsely.
-        assert (segmenter._ensemble.logits(image, image[0] != 0) - expected).abs().quantile(
+        assert (segmenter._ensemble.logits(image, image[0] != 0).logits - expected).abs().quantile(
             0.95
         ) < 2e-3 * expected.abs().max()
     assert Segmenter(model, preset="fast").segment(images).mask.shape == (20, 28, 24)
@@ -84,14 +84,14 @@ def test_a_stock_trainers_model(lab, images):
 
 def test_a_batch_that_does_not_fit_is_halved(lab):
     ensemble, image = Segmenter(lab.model(), folds=[0])._ensemble, torch.randn(4, 16, 16, 16)
-    expected = ensemble.logits(image, image[0] != 0)
+    expected = ensemble.logits(image, image[0] != 0).logits
 
     def refuse_large_batches(_, inputs):
         if len(inputs[0]) > 2:
             raise torch.OutOfMemoryError
 
     ensemble._networks[0].register_forward_pre_hook(refuse_large_batches)
-    assert (ensemble.logits(image, image[0] != 0) - expected).norm() < 1e-2 * expected.norm()
+    assert (ensemble.logits(image, image[0] != 0).logits - expected).norm() < 1e-2 * expected.norm()
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -116,8 +116,8 @@ def test_what_no_tile_covers_is_background(lab):
     image, inside = torch.randn(4, 24, 24, 24), torch.zeros(24, 24, 24, dtype=torch.bool)
     inside[:16, :16, :16] = True
     ensemble = Segmenter(lab.model(), preset="fast")._ensemble
-    logits = ensemble.logits(image, inside)
+    logits = ensemble.logits(image, inside).logits
     assert (logits[:, ~inside].sigmoid() < 1e-6).all()
     torch.testing.assert_close(
-        logits[:, :16, :16, :16], ensemble.logits(image[:, :16, :16, :16], inside[:16, :16, :16])
+        logits[:, :16, :16, :16], ensemble.logits(image[:, :16, :16, :16], inside[:16, :16, :16]).logits
     )

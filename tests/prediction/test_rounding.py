@@ -25,7 +25,11 @@ def test_such_a_case_gets_the_logits_of_single_precision(lab, monkeypatch):
     def logits(precision, is_close):
         monkeypatch.setenv(VARIABLE, precision)
         monkeypatch.setattr(ensemble, "is_too_close_to_call", lambda *_, **__: is_close)
-        return Segmenter(lab.model(), preset="fast", report=log.append)._ensemble.logits(image, image[0] != 0)
+        return (
+            Segmenter(lab.model(), preset="fast", report=log.append)
+            ._ensemble.logits(image, image[0] != 0)
+            .logits
+        )
 
     exact, half = logits("fp32", False), logits("bf16", False)
     assert 0 < (half - exact).norm() < 0.05 * exact.norm()

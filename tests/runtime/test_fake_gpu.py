@@ -79,9 +79,8 @@ def test_the_predictor(lab, monkeypatch, architecture):
         network = on_the_gpu(architecture).eval()
         facts = {name: getattr(real, name) for name in ("configuration", "plans", "description")}
         model = SimpleNamespace(network=lambda _: network, folds=["0"], **facts)
-        logits = Ensemble(model, preset_named("exact"), GPU, log.append).logits(
-            torch.empty(4, 16, 12, 16), torch.zeros(16, 12, 16, dtype=torch.long)
-        )
+        image, inside = torch.empty(4, 16, 12, 16), torch.zeros(16, 12, 16, dtype=torch.long)
+        logits = Ensemble(model, preset_named("exact"), GPU, log.append).logits(image, inside).logits
     assert (logits.shape, logits.dtype, logits.device.type) == ((3, 16, 12, 16), torch.float32, "cpu")
     assert [line.split(":")[0] for line in log] == ["Prediction runs as fp16"]
 
