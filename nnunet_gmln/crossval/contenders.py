@@ -13,7 +13,7 @@ from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.catalogue import templates
 from nnunet_gmln.plans_templates.recipe import Recipe, checked_settings
 
-DEFAULT_CONTENDERS = ("stock", "gmln", "hmnet")
+DEFAULT_CONTENDERS = ("stock", "control_muon", "gmln", "hmnet")  # the control tells recipe from network
 STOCK_EPOCHS = Recipe().epochs
 EPOCHS_THAT_STOCK_OFFERS = (5, 10, 20, 50, 100, 250, 500, 750, STOCK_EPOCHS, 2000, 4000, 8000)
 SETTINGS_OF_STOCK = ("steps_per_epoch", "validation_steps", "seed")
