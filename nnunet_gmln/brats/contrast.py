@@ -47,7 +47,8 @@ def check_enhancing_is_brightest(brightness: Mapping[str, Mapping[int, float]], 
 
 def brighter_than_enhancing(cases: Sequence[Mapping[int, float]], edition: Edition) -> int | None:
     """The label, if any, that on average clearly outshines the one called enhancing."""
-    enhancing = edition.labels[Tissue.ENHANCING]
+    if not (enhancing := edition.labels.get(Tissue.ENHANCING)):
+        return None
     leads = {}
     for value in set(edition.values) - {enhancing}:
         if paired := [case[value] - case[enhancing] for case in cases if {value, enhancing} <= set(case)]:

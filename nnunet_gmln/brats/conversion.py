@@ -8,12 +8,11 @@ import numpy as np
 
 from nnunet_gmln.brats import labels
 from nnunet_gmln.brats.contrast import label_brightness
-from nnunet_gmln.brats.editions import Edition
+from nnunet_gmln.brats.editions import Edition, Tissue
 from nnunet_gmln.brats.record import consecutive_labels
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.scans.cases import Case
 from nnunet_gmln.scans.checking import CaseError, Expectations, Scan, read_only_candidate, read_scan
-from nnunet_gmln.scans.names import MODALITIES
 from nnunet_gmln.scans.volumes import Volume, write_volume
 
 
@@ -44,7 +43,9 @@ class Converter:
         stored = labels.translate(label, consecutive_labels(self.edition)).astype(np.uint8, copy=False)
         self._write(f"labelsTr/{case.name}", stored, scan)
         volumes = {value: count * scan.grid.voxel_ml for value, count in labels.count_labels(label).items()}
-        brightness = label_brightness(scan.channels[MODALITIES.index("T1ce")], label)
+        brightness = {}
+        if "T1ce" in self.expected.channels and Tissue.ENHANCING in self.edition.labels:
+            brightness = label_brightness(scan.channels[self.expected.channels.index("T1ce")], label)
         return Converted(case.name, scan.skull_stripped, True, volumes, brightness)
 
     def _read(self, case: Case) -> tuple[Scan, np.ndarray | None]:

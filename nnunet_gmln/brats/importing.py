@@ -18,17 +18,21 @@ from nnunet_gmln.brats.record import describe_dataset
 from nnunet_gmln.brats.splits import SPLITS_FILE, Splits, split_by_patient, split_like_nnunet
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
-from nnunet_gmln.scans.cases import find_cases, unused_files
+from nnunet_gmln.scans.cases import TABLE_HINT, Case, find_cases, unused_files
 from nnunet_gmln.scans.checking import Expectations
-from nnunet_gmln.scans.names import patient_of
+from nnunet_gmln.scans.names import MODALITIES, case_key, listed, modality_of
 from nnunet_gmln.scans.parallel import Progress, map_cases
+from nnunet_gmln.scans.patients import tells_patient
 
 
 @dataclass(frozen=True)
 class Imported:
     folder: Path
     edition: Edition
+    channels: Sequence[str]
     cases: Sequence[Converted]
+    patients: Mapping[str, str]  # by training case
+    untold_patients: Sequence[str]  # training cases that count as a patient each for want of a clue
     splits: Splits
     skipped: Sequence[InputError]
     unused_files: Sequence[Path]
@@ -40,6 +44,7 @@ def import_dataset(
     *,
     name: str = "BraTS",
     edition: str | None = None,
+    channels: Sequence[str] = (),
     relabel: Mapping[int, int] | None = None,
     nnunet_split: bool = False,
     skip_bad: bool = False,
@@ -52,15 +57,19 @@ def import_dataset(
     """Writes `$nnUNet_raw/Dataset<id>_<name>`, completely or not at all. docs/import.md has the options."""
     folder = _destination(Path(source), dataset_id, name)
     given = get_edition(edition) if edition else None
+    chosen = _standard_channels(channels)
     cases = find_cases(source, numbered=False, decathlon=given is get_edition("msd"))
     if not any(case.channels for case in cases):
         cause = next((problem for case in cases for problem in case.problems), "no file names a modality")
-        raise InputError(f"{source} holds no usable scan: {cause}.")
+        raise InputError(f"{source} holds no usable scan: {cause}. {TABLE_HINT}")
     candidates = [given] if given else candidate_editions(case.name for case in cases if case.channels)
     # Editions that share their names store labels unchanged, and the latest has all values of the others.
     widest = candidates[-1]
     table = with_relabel({value: value for value in widest.values}, relabel or {})
-    expected = Expectations(skull_stripped=None if allow_skull else widest.skull_stripped)
+    expected = Expectations(
+        chosen or widest.channels, skull_stripped=None if allow_skull else widest.skull_stripped
+    )
+    _check_channels_occur(expected.channels, cases)
 
     with _claim(folder, dataset_id), atomic(folder) as draft:
         converter = Converter(draft, widest, expected, table, trust_voxel_order)
@@ -68,22 +77,48 @@ def import_dataset(
         training = [case for case in converted if case.labelled]
         if errors and not (skip_bad and training):
             fix = " Fix them, or leave them out with --skip-bad." if training else ""
-            listed = "\n".join(map(str, errors))
+            causes = "\n".join(map(str, errors))
             raise InputError(
-                f"{len(errors)} of {len(cases)} cases are unusable.\n{listed}\nNothing was imported.{fix}"
+                f"{len(errors)} of {len(cases)} cases are unusable.\n{causes}\nNothing was imported.{fix}"
             )
         if not training:
             raise InputError(
-                f"No case in {source} has a label (ID_seg.nii.gz), so there is nothing to train on."
+                f"No case in {source} has a label (ID_seg.nii.gz), so there is nothing to train on. "
+                f"{TABLE_HINT}"
             )
         found = given or edition_with_labels(
             candidates, {value for case in training for value in case.label_ml}
         )
         if not trust_labels:
             check_enhancing_is_brightest({case.name: case.brightness for case in training}, found)
-        splits = _describe(draft, found, training, nnunet_split)
+        labelled = {case.name for case in training}
+        patients = {case.name: case_key(case.patient) for case in cases if case.name in labelled}
+        splits = _describe(draft, found, expected.channels, training, patients, nnunet_split)
 
-    return Imported(folder, found, converted, splits, errors, unused_files(source, cases))
+    untold = [name for name in _untold_patients(cases) if name in labelled]
+    unused = unused_files(source, cases)
+    return Imported(folder, found, expected.channels, converted, patients, untold, splits, errors, unused)
+
+
+def _standard_channels(channels: Sequence[str]) -> tuple[str, ...]:
+    if unknown := [channel for channel in channels if not modality_of(channel)]:
+        raise InputError(f"--channels takes any of {', '.join(MODALITIES)}, not {listed(unknown)}.")
+    return tuple(modality for modality in MODALITIES if modality in map(modality_of, channels))
+
+
+def _check_channels_occur(channels: Sequence[str], cases: Sequence[Case]) -> None:
+    """Fewer channels must be asked for, as one that no case has may merely be named in an unknown way."""
+    found = [modality for modality in MODALITIES if any(modality in case.channels for case in cases)]
+    if absent := [channel for channel in channels if channel not in found]:
+        raise InputError(
+            f"In every case, such as {cases[0].name}: the file for {', '.join(absent)} is missing. To import "
+            f"what there is, give --channels {','.join(found)}. Otherwise, {TABLE_HINT}"
+        )
+
+
+def _untold_patients(cases: Sequence[Case]) -> list[str]:
+    told = {case_key(case.patient) for case in cases if case.stated_patient or tells_patient(case.name)}
+    return [case.name for case in cases if case_key(case.patient) not in told]
 
 
 def _destination(source: Path, dataset_id: int, name: str) -> Path:
@@ -125,13 +160,21 @@ def _claim(folder: Path, dataset_id: int) -> Iterator[None]:
         lock.release()
 
 
-def _describe(dataset: Path, edition: Edition, training: Sequence[Converted], nnunet_split: bool) -> Splits:
-    patients = {case.name: patient_of(case.name) for case in training}
+def _describe(
+    dataset: Path,
+    edition: Edition,
+    channels: Sequence[str],
+    training: Sequence[Converted],
+    patients: Mapping[str, str],
+    nnunet_split: bool,
+) -> Splits:
     states = {case.skull_stripped for case in training}
     stripped = states.pop() if len(states) == 1 else None
     write_json(
         dataset / "dataset.json",
-        describe_dataset(edition, len(training), skull_stripped=stripped, patients=patients),
+        describe_dataset(
+            edition, len(training), skull_stripped=stripped, patients=patients, channels=channels
+        ),
     )
     splits = split_like_nnunet(list(patients)) if nnunet_split else split_by_patient(patients)
     if splits:  # nnU-Net's planner copies the file to nnUNet_preprocessed, where every trainer reads it.

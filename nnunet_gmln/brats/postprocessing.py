@@ -56,7 +56,8 @@ def distinct_outcomes(
 ) -> Iterator[tuple[np.ndarray, list[int]]]:
     """Each different mask that the candidates make, with the indices of those that make it."""
     stored = {own: value for value, own in record.edition_labels.items()}
-    enhancing, core = (stored[record.edition.labels[t]] for t in (Tissue.ENHANCING, Tissue.NECROSIS))
+    by_tissue = {tissue: stored[value] for tissue, value in record.edition.labels.items()}
+    enhancing, core = by_tissue.get(Tissue.ENHANCING, 0), by_tissue.get(Tissue.NECROSIS, 0)
     tumour = np.zeros(mask.shape, bool)
     for value in record.edition.region("WT"):
         tumour |= mask == stored[value]

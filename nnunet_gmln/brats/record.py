@@ -1,12 +1,11 @@
 """What an imported dataset says about itself in dataset.json, which nnU-Net copies to its results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from nnunet_gmln.brats.editions import Edition, Tissue, get_edition
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.scans.names import MODALITIES
 
 KEY = "nnunet_gmln"
 FORMAT_VERSION = 1
@@ -54,13 +53,18 @@ class Record:
 
 
 def describe_dataset(
-    edition: Edition, training_cases: int, *, skull_stripped: bool | None, patients: Mapping[str, str]
+    edition: Edition,
+    training_cases: int,
+    *,
+    skull_stripped: bool | None,
+    patients: Mapping[str, str],
+    channels: Sequence[str] = (),
 ) -> dict[str, Any]:
     """The content of dataset.json."""
     stored = consecutive_labels(edition)
     regions = [region for region in _TRAINED_REGIONS if region[2] in edition.labels]
     return {
-        "channel_names": {str(index): name for index, name in enumerate(MODALITIES)},
+        "channel_names": {str(index): name for index, name in enumerate(channels or edition.channels)},
         "labels": {"background": 0}
         | {name: [stored[value] for value in edition.region(region)] for name, region, _ in regions},
         "regions_class_order": [stored[edition.labels[tissue]] for _, _, tissue in regions],

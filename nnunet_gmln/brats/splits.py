@@ -9,7 +9,7 @@ from typing import Any
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import read_json
-from nnunet_gmln.scans.names import patient_of
+from nnunet_gmln.scans.patients import patient_of
 
 SPLITS_FILE = "splits_final.json"
 FOLDS = 5
@@ -23,10 +23,18 @@ def stored_splits(*folders: Path | None) -> Splits | None:
     for path in (folder / SPLITS_FILE for folder in folders if folder):
         if path.is_file():
             splits = read_json(path, list)
-            if not all(isinstance(fold, dict) and {"train", "val"} <= fold.keys() for fold in splits):
-                raise InputError(f'{path} must list folds, each with "train" and "val".')
+            if not all(
+                isinstance(fold, dict) and _lists_cases(fold.get(side))
+                for fold in splits
+                for side in ("train", "val")
+            ):
+                raise InputError(f'{path} must list folds, each with the cases of "train" and "val".')
             return splits
     return None
+
+
+def _lists_cases(side: object) -> bool:
+    return isinstance(side, list) and all(isinstance(case, str) for case in side)
 
 
 def patients_of(cases: Iterable[str], dataset_json: Mapping[str, Any]) -> dict[str, str]:

@@ -7,9 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nnunet_gmln.cli.brats_options import EditionOption, RelabelOption, WorkersOption
+from nnunet_gmln.cli.brats_options import (
+    ChannelsOption,
+    EditionOption,
+    RelabelOption,
+    WorkersOption,
+    parse_channels,
+)
 from nnunet_gmln.cli.terminal import case_progress, print_table
-from nnunet_gmln.scans.names import listed, patient_of
+from nnunet_gmln.scans.names import listed
 
 if TYPE_CHECKING:
     from nnunet_gmln.brats.importing import Imported
@@ -21,9 +27,12 @@ class Split(StrEnum):
 
 
 def command(
-    source: Annotated[Path, typer.Argument(help="The unpacked download. It is only read.")],
+    source: Annotated[
+        Path, typer.Argument(help="The unpacked download, or a table of cases. It is only read.")
+    ],
     dataset_id: Annotated[int, typer.Option(help="An unused nnU-Net dataset id, 1 to 999.")],
     edition: EditionOption = None,
+    channels: ChannelsOption = None,
     name: Annotated[str, typer.Option(help="The dataset's folder is Dataset<id>_<name>.")] = "BraTS",
     split: Annotated[Split, typer.Option(help="Folds by patient, or nnU-Net's own by case.")] = Split.PATIENT,
     relabel: RelabelOption = None,
@@ -48,6 +57,7 @@ def command(
             dataset_id,
             name=name,
             edition=edition,
+            channels=parse_channels(channels),
             relabel=parse_relabel(relabel),
             nnunet_split=split is Split.NNUNET,
             skip_bad=skip_bad,
@@ -67,14 +77,19 @@ def _print_census(imported: "Imported", split: Split) -> None:
     from nnunet_gmln.brats.contrast import brighter_than_enhancing
 
     training = [case for case in imported.cases if case.labelled]
-    patients = {patient_of(case.name) for case in training}
     typer.echo(f"Wrote {imported.folder} (edition {imported.edition.name})")
-    typer.echo(f"Training cases: {len(training)}; patients: {len(patients)}")
+    typer.echo(f"Channels: {', '.join(imported.channels)}")
+    typer.echo(f"Training cases: {len(training)}; patients: {len(set(imported.patients.values()))}")
+    if imported.untold_patients:
+        typer.echo(
+            f"Could not tell the patient of {listed(imported.untold_patients, 3)}, so each counts as another. "
+            "If some are one person's, import a table from `nnunet-gmln cases` with its patients corrected."
+        )
     typer.echo(f"Test cases, without a label: {len(imported.cases) - len(training)}")
     if imported.skipped:
         typer.echo(f"Skipped cases: {len(imported.skipped)}")
     if imported.unused_files:
-        typer.echo(f"Image files not used: {len(imported.unused_files)}, such as {imported.unused_files[0]}")
+        typer.echo(f"Files not used: {len(imported.unused_files)}, such as {imported.unused_files[0]}")
 
     if odd := [
         case.name for case in training if brighter_than_enhancing([case.brightness], imported.edition)

@@ -10,6 +10,7 @@ from nnunet_gmln.errors import InputError
 
 _MODULES = (
     "doctor",
+    "cases",
     "import_",
     "plans",
     "predict",

@@ -1,236 +1,148 @@
-"""Finds the files of each case in a folder tree, from their names alone."""
+"""Finds cases: in a folder tree by their names, in a table, or from files given one by one."""
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import read_json
 from nnunet_gmln.scans import names
+from nnunet_gmln.scans.case import TABLE_HINT, Case, Source, channel_keys, channel_names
+from nnunet_gmln.scans.dicom import find_series, is_dicom
+from nnunet_gmln.scans.discovery.choice import choose
+from nnunet_gmln.scans.discovery.grouping import Group, group_findings
+from nnunet_gmln.scans.discovery.naming import name_groups
+from nnunet_gmln.scans.discovery.roles import STACK, Reader, declared_channels
+from nnunet_gmln.scans.table import BRAIN_MASK, column_of, given_case, is_table, read_table
+from nnunet_gmln.scans.tree import list_tree, walk
 
-_STACK = "<stack>"
-_DERIVED = re.compile(r"(brain|skull|tissue|mask|pred\w*|auto)$", re.IGNORECASE)  # as in ID_brain_seg
-
-
-@dataclass(frozen=True)
-class Source:
-    """A file, or one volume of a 4-D file."""
-
-    path: Path
-    volume: int | None = None
-
-
-@dataclass(frozen=True)
-class Case:
-    """The candidates for each channel and for the label. Nothing has been read or checked yet."""
-
-    name: str
-    folder: Path
-    channels: Mapping[str, Sequence[Source]]  # by `names.standard_name`
-    labels: Sequence[Path] = ()
-    problems: Sequence[str] = ()
-    stated_patient: str | None = None  # by a table or by the folders
-
-    @property
-    def patient(self) -> str:
-        """A name shared by all cases of one person."""
-        return self.stated_patient or names.patient_of(self.name)
-
-    @property
-    def files(self) -> set[Path]:
-        return {source.path for sources in self.channels.values() for source in sources} | set(self.labels)
+__all__ = [
+    "TABLE_HINT",
+    "Case",
+    "Source",
+    "case_from_files",
+    "channel_keys",
+    "channel_names",
+    "find_cases",
+    "find_labels",
+    "is_table",
+    "list_cases",
+    "unused_files",
+    "walk",
+    "why_unused",
+]
 
 
-@dataclass
-class _Group:
-    spellings: list[str] = field(default_factory=list)
-    files: list[tuple[str | int, Path]] = field(default_factory=list)
+def list_cases(
+    root: Path, channels: Sequence[str] = names.MODALITIES, *, numbered: bool = True, decathlon: bool = False
+) -> list[Case]:
+    """All cases of a folder tree or a table, by name, incomplete ones too: `read_scan` says what they lack.
 
-    @property
-    def name(self) -> str:
-        return Counter(self.spellings).most_common(1)[0][0]
-
-    @property
-    def roles(self) -> set[str | int]:
-        return {role for role, _ in self.files}
+    With `numbered`, nnU-Net's `ID_0000` names count as `channels` in order. With `decathlon`, any file in
+    `imagesTr` that names no modality is taken for a 4-D file in the Decathlon's order.
+    """
+    if is_table(root):
+        cases = read_table(root, channels)
+    else:
+        groups = group_findings(Reader(list_tree(root), channels, decathlon).findings())
+        cases = [
+            _case(group, name, patient, channels, numbered)
+            for group, (name, patient) in zip(groups, name_groups(groups), strict=True)
+        ]
+    return sorted(cases, key=lambda case: case.name)
 
 
 def find_cases(
     root: Path, channels: Sequence[str] = names.MODALITIES, *, numbered: bool = True, decathlon: bool = False
 ) -> list[Case]:
-    """All cases under `root`, sorted by name, incomplete ones included: `read_scan` says what they lack.
-
-    With `numbered`, nnU-Net's `ID_0000` names count as `channels` in order. With `decathlon`, any file that
-    names no modality is taken for a 4-D file in the Decathlon's order.
-    """
-    groups: dict[str, _Group] = defaultdict(_Group)
-    strays = []
-    for folder, paths in walk(root):
-        recognised = _recognise(folder, paths, channels, decathlon)
-        for name, role, path in recognised:
-            groups[names.case_key(name)].spellings.append(name)
-            groups[names.case_key(name)].files.append((role, path))
-        if not recognised and _looks_like_a_case(folder, paths, channels):
-            strays.append(folder)
-    cases = [_case(group, channels, numbered) for group in groups.values()]
-    cases += [Case(folder.name, folder, {}) for folder in strays if names.case_key(folder.name) not in groups]
-    if not cases:
-        raise InputError(
-            f"{root} holds no usable scan. Expected unpacked NIfTI files named ID_<channel>.nii.gz, "
-            f"for the channels {', '.join(channels)}."
-        )
-    return sorted(cases, key=lambda case: case.name)
+    """As `list_cases`, but finding none is an error."""
+    if cases := list_cases(root, channels, numbered=numbered, decathlon=decathlon):
+        return cases
+    if archives := list_tree(root).archives:
+        packed = names.listed([path.name for path in archives], 3)
+        raise InputError(f"{root} holds no usable scan, only archives that are not unpacked: {packed}.")
+    raise InputError(
+        f"{root} holds no usable scan. Expected files named like ID_<channel>.nii.gz, "
+        f"for the channels {', '.join(channels)}. {TABLE_HINT}"
+    )
 
 
 def find_labels(root: Path) -> list[tuple[str, Path]]:
-    """The files under `root` that are named or placed as labels, each with its case."""
-    return [
-        (name, path)
-        for folder, paths in walk(root)
-        for name, role, path in _recognise(folder, paths, names.MODALITIES, decathlon=False)
-        if role == names.LABEL
-    ]
+    """The files of a folder tree or a table that are labels, each with its case."""
+    return [(case.name, path) for case in list_cases(root) for path in case.labels]
 
 
 def unused_files(root: Path, cases: Sequence[Case]) -> list[Path]:
-    """The image files under `root` that belong to none of the cases."""
-    used = {path for case in cases for path in case.files}
-    return [path for _, paths in walk(root) for path in paths if path not in used]
+    """What under `root` may hold a scan but belongs to none of the cases. A series has its first file."""
+    return list(why_unused(root, cases))
+
+
+def why_unused(root: Path, cases: Sequence[Case]) -> dict[Path, str]:
+    """`unused_files`, each with what it is, unless it is a plain image file."""
+    tree, used = list_tree(root), {path for case in cases for path in case.files}
+    unused = {path: "" for _, paths in tree.images() for path in paths if path not in used}
+    for files in tree.folders.values():
+        slices = {path for path in files if path not in used and is_dicom(path)}
+        for series in find_series(slices):
+            unused[series.files[0]] = str(series)
+            slices -= set(series.files)
+        unused |= dict.fromkeys(slices, "a DICOM file without a readable image")
+    unused |= dict.fromkeys(tree.archives, "an archive that is not unpacked")
+    unused |= {link: f"the same folder as {first}" for link, first in tree.repeated.items()}
+    return dict(sorted(unused.items()))
 
 
 def case_from_files(files: Mapping[str, Path], name: str | None = None) -> Case:
-    """A case from files given by channel, such as {"t1c": path, ...}. Its name defaults to theirs."""
-    channels = defaultdict(list)
-    for channel, path in files.items():
-        channels[names.standard_name(channel)].append(Source(Path(path)))
-    first = Path(os.path.abspath(next(iter(files.values()))))
-    prefix = re.sub(r"_\d{4}$", "", names.split_role(names.stem(first), list(files))[0])
-    return Case(name or prefix or first.parent.name, first.parent, dict(channels))
+    """A case from files or DICOM folders by channel, such as {"t1c": path, "brain_mask": path}.
+
+    Its name defaults to theirs.
+    """
+    cells = [(column_of(role) or names.standard_name(role), Path(path)) for role, path in files.items()]
+    scans = [path for column, path in cells if column not in (BRAIN_MASK, names.LABEL)]
+    if not scans:
+        raise InputError("No scan was given. Name a file for each channel.")
+    first = Path(os.path.abspath(scans[0]))
+    parsed = names.parse(re.sub(r"_\d{4}$", "", names.stem(first)), list(files))
+    default = first.parent.name if is_dicom(first) else parsed.head or first.parent.name
+    return given_case(names.safe_name(name or default), cells)
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Each visible folder with its image files. Links are followed, each target once."""
-    root = Path(os.path.abspath(root))
-    if not root.exists():
-        raise InputError(f"{root} does not exist.")
-    if root.is_file():
-        yield root.parent, [root] if names.is_volume(root.name) else []
-        return
-    seen = set()
-    for folder, subfolders, files in os.walk(root, followlinks=True, onerror=_refuse_folder):
-        if (target := os.path.realpath(folder)) in seen:
-            subfolders.clear()
-            continue
-        seen.add(target)
-        subfolders[:] = sorted(filter(_is_visible, subfolders))
-        yield Path(folder), [Path(folder, f) for f in sorted(files) if _is_visible(f) and names.is_volume(f)]
+def _case(group: Group, name: str, patient: str | None, channels: Sequence[str], numbered: bool) -> Case:
+    found, labels = defaultdict(list), []
+    problems = [finding.problem for finding in group.findings if finding.problem]
+    for finding in choose(group.findings):
+        role, path = finding.role, finding.source.path
+        try:
+            if role == names.LABEL:
+                labels.append(path)
+            elif role == STACK:
+                if group.roles <= {STACK, names.LABEL}:
+                    for volume, channel in enumerate(declared_channels(path) or names.DECATHLON_ORDER):
+                        found[channel].append(Source(path, volume))
+            elif isinstance(role, str):
+                found[role].append(finding.source)
+            elif not numbered:
+                raise InputError("a number does not tell the modality; use the original download, or a table")
+            elif role is not None:
+                found[_numbered_channel(role, declared_channels(path), channels)].append(finding.source)
+        except InputError as error:
+            problems.append(f"{path}: {error}")
+    return Case(name, group.findings[0].source.path.parent, dict(found), labels, problems, patient)
 
 
-def _refuse_folder(error: OSError) -> None:
-    raise InputError(f"{error.filename} cannot be listed ({error.strerror}).")
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "lost+found")
-
-
-def _looks_like_a_case(folder: Path, paths: Sequence[Path], channels: Sequence[str]) -> bool:
-    if any(child.is_dir() for child in folder.iterdir()):
-        return False
-    named_as_one = names.brats_case(folder.name) and re.search(r"\d$", folder.name)
-    return bool(named_as_one) or len(paths) in (len(channels), len(channels) + 1)
-
-
-def _recognise(
-    folder: Path, paths: Sequence[Path], channels: Sequence[str], decathlon: bool
-) -> list[tuple[str, str | int, Path]]:
-    """The case and the role of each file in one folder that has any."""
-    found = [(*parsed, path) for path in paths if (parsed := _parse(path, channels, decathlon))]
-    if len(channels) == 1:
-        named = {path for _, _, path in found}
-        rest = [path for path in paths if path not in named and not names.stem(path).lower().endswith("mask")]
-        found += [(names.stem(path), 0, path) for path in rest]
-    imaged = {names.case_key(name): name for name, role, _ in found if name and role != names.LABEL}
-    if len(imaged) > 1 or not any(role != names.LABEL for _, role, _ in found):
-        return [(name or folder.name, role, path) for name, role, path in found]
-
-    # The folder is one case's own, so a label that does not name another case is this one's.
-    owner = next(iter(imaged.values()), folder.name)
-    found = [(name or owner, role, path) for name, role, path in found]
-    own = [file for file in found if names.case_key(file[0]) == names.case_key(owner)]
-    others = [file for file in found if file not in own and _names_another_case(file[0], owner)]
-    if all(role != names.LABEL for _, role, _ in own):
-        own += [
-            (owner, *file[1:]) for file in found if file not in own + others and not _DERIVED.search(file[0])
-        ]
-    return own + others
-
-
-def _names_another_case(name: str, owner: str) -> bool:
-    name, owner = names.case_key(name), names.case_key(owner)
-    if name.startswith(f"{owner}_"):
-        return False
-    return bool(names.brats_case(name)) or re.sub(r"\d+", "", name) == re.sub(r"\d+", "", owner)
-
-
-def _parse(path: Path, channels: Sequence[str], decathlon: bool) -> tuple[str, str | int] | None:
-    # Some copies unpack `ID-t1c.nii.gz` into a folder `ID-t1c.nii`, around a file with the scanner's name.
-    stem = names.stem(path.parent if names.is_volume(path.parent.name) else path)
-    name, role = names.split_role(stem, channels)
-    if role:
-        return name, role
-    if path.parent.name.lower() in ("labelstr", "labelsts", "labels"):
-        return stem, names.LABEL
-    if match := re.fullmatch(r"(.+)_(0\d{3})", stem):
-        return match[1], int(match[2])
-    in_decathlon_layout = path.parent.name.lower() in ("imagestr", "imagests") and len(channels) > 1
-    if (names.brats_case(stem) or {}).get("decathlon") or (
-        in_decathlon_layout and (decathlon or _declared_order(path))
+def _numbered_channel(number: int, declared: Sequence[str], channels: Sequence[str]) -> str:
+    """A dataset.json beside the files gives their order. If it has other names, it must not contradict."""
+    wanted, declared = channel_keys(channels), channel_keys(declared)
+    order = declared if set(wanted) <= set(declared) else wanted
+    if number >= len(order):
+        raise InputError(f"the channels are numbered from 0000 to {len(order) - 1:04}")
+    if any(
+        theirs != ours and (theirs in wanted or ours in declared or {theirs, ours} <= set(names.MODALITIES))
+        for theirs, ours in zip(declared, order, strict=False)
     ):
-        return stem, _STACK
-    return None
-
-
-def _declared_order(path: Path) -> list[str]:
-    """The channels according to the dataset.json of the nnU-Net or Decathlon dataset that holds `path`."""
-    description = path.parent.parent / "dataset.json"
-    if not path.parent.name.lower().startswith("images") or not description.is_file():
-        return []
-    content = read_json(description, dict)
-    return [names.standard_name(name) for name in channel_names(content)]
-
-
-def channel_names(dataset_json: Mapping) -> tuple[str, ...]:
-    declared = dataset_json.get("channel_names") or dataset_json.get("modality") or {}
-    return tuple(declared[index] for index in sorted(declared, key=int))
-
-
-def channel_keys(channels: Sequence[str]) -> list[str]:
-    """The keys of `Case.channels`. nnU-Net allows a name twice; such channels can only be numbered."""
-    keys = [names.standard_name(channel) for channel in channels]
-    return [key if keys.count(key) == 1 else f"{key} {index}" for index, key in enumerate(keys)]
-
-
-def _case(group: _Group, channels: Sequence[str], numbered: bool) -> Case:
-    wanted = channel_keys(channels)
-    found, labels, problems = defaultdict(list), [], []
-    for role, path in group.files:
-        if role == names.LABEL:
-            labels.append(path)
-        elif role == _STACK:
-            if group.roles <= {_STACK, names.LABEL}:
-                for volume, channel in enumerate(_declared_order(path) or names.DECATHLON_ORDER):
-                    found[channel].append(Source(path, volume))
-        elif isinstance(role, str):
-            found[role].append(Source(path))
-        elif not numbered:
-            problems.append(f"{path}: a number does not tell the modality; use the original download")
-        elif role >= len(wanted):
-            problems.append(f"{path}: the channels are numbered from 0000 to {len(wanted) - 1:04}")
-        else:
-            declared = _declared_order(path)
-            found[(declared if sorted(declared) == sorted(wanted) else wanted)[role]].append(Source(path))
-    return Case(group.name, group.files[0][1].parent, dict(found), labels, problems)
+        raise InputError(
+            f"its dataset.json numbers the channels {', '.join(declared)}, which cannot be matched to "
+            f"{', '.join(wanted)}; correct the names there, or give a table"
+        )
+    return order[number]

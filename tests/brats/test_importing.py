@@ -27,6 +27,7 @@ PUBLISHED_REGIONS = {
     **dict.fromkeys(("2017", "2018", "2019", "2020", "2021"), ("124", "14", "4")),
     **dict.fromkeys((name for name in EDITIONS if "-" in name), ("123", "13", "3")),
     "2024-ped": ("1234", "123", "1"),
+    "2024-men-rt": ("1",),
     "msd": ("123", "23", "3"),
 }
 

@@ -4,7 +4,7 @@ import pytest
 from sklearn.model_selection import KFold
 
 from nnunet_gmln.brats.splits import split_by_patient, split_like_nnunet
-from nnunet_gmln.scans.names import patient_of
+from nnunet_gmln.scans.patients import patient_of
 
 
 @pytest.mark.parametrize("seed", range(10))

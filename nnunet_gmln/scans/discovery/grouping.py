@@ -1,0 +1,207 @@
+"""Gathers findings into cases. Where in doubt, files stay apart: half a case is refused, a mixed one is not."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from nnunet_gmln.scans import names
+from nnunet_gmln.scans.discovery.roles import Finding, Scope
+from nnunet_gmln.scans.names import LABEL, case_key, has_digit
+from nnunet_gmln.scans.patients import is_visit
+
+_Item = TypeVar("_Item")
+
+
+@dataclass
+class Group:
+    scope: Scope
+    own_name: str  # what the files call the case; empty if only folders name it
+    findings: list[Finding] = field(default_factory=list)
+    patient: str | None = None
+
+    @property
+    def name(self) -> str:
+        """Before it is told apart from others. A visit's folder is named after its patient's too."""
+        if self.own_name:
+            return self.own_name
+        start = len(self.scope) - 1
+        while start and is_visit(self.scope[start], of=self.scope[start - 1] if start > 1 else ""):
+            start -= 1
+        return names.joined(*self.scope[start:])
+
+    @property
+    def roles(self) -> set[str | int | None]:
+        return {finding.role for finding in self.findings}
+
+
+def split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return list(parts.values())
+
+
+def group_findings(findings: Sequence[Finding]) -> list[Group]:
+    scans = [finding for finding in findings if finding.role != LABEL]
+    groups = [
+        group
+        for alike in split(scans, lambda finding: (finding.scope, case_key(finding.head)))
+        for by_tail in _split_by_tail(alike)
+        for group in _split_by_examination(by_tail)
+    ]
+    _prefer_brats_folders(groups)
+    groups = [
+        merged for alike in split(groups, lambda group: case_key(group.name)) for merged in _merge(alike)
+    ]
+    return groups + _attach_labels([finding for finding in findings if finding.role == LABEL], groups)
+
+
+def _split_by_tail(findings: Sequence[Finding]) -> Iterator[Group]:
+    """Unknown words behind the role name a case (`t1_p01`), or only describe a file (`t1_series5`)."""
+    scope, head = findings[0].scope, Counter(finding.head for finding in findings).most_common(1)[0][0]
+    plain = Group(scope, head, [finding for finding in findings if not finding.tail])
+    plain_roles, tailed = plain.roles, []
+    for alike in split((finding for finding in findings if finding.tail), lambda f: case_key(f.tail)):
+        group, tail = Group(scope, names.joined(head, alike[0].tail), alike), alike[0].tail
+        if (
+            group.roles <= plain_roles
+            and not is_visit(tail)
+            and (len(group.roles) == 1 or not has_digit(tail))
+        ):
+            plain.findings += [replace(finding, words=finding.words | {"processed"}) for finding in alike]
+        else:
+            tailed.append(group)
+    if len(tailed) == 1 and not plain.findings:
+        tail = tailed[0].findings[0].tail
+        name_cases = has_digit(tail) or is_visit(tail)
+    else:
+        one_role = len({finding.role for finding in findings}) == 1
+        name_cases = one_role or any(
+            len(group.roles) > 1 or is_visit(group.findings[0].tail) for group in tailed
+        )
+    for group in tailed:
+        if name_cases:
+            if has_digit(head) and len(tailed) > 1 and not has_digit(group.findings[0].tail):
+                group.patient = head
+            if not head and is_visit(group.own_name):
+                group = Group((*scope, group.own_name), "", group.findings)
+            yield group
+        else:
+            plain.findings += group.findings
+    if plain.findings:
+        yield plain
+
+
+def _split_by_examination(group: Group) -> list[Group]:
+    """DICOM headers tell the people, and the days, that share a folder."""
+    series = [(finding, finding.source.series) for finding in group.findings if finding.source.series]
+    people = split(series, lambda pair: pair[1].person)
+    if len({(each.person, each.day) for _, each in series}) < 2:
+        return [group]
+    parts = [Group(group.scope, group.own_name, [each for each in group.findings if not each.source.series])]
+    for number, person in enumerate(people, start=1):
+        patient = names.joined(group.name, f"person{number}" * (len(people) > 1))
+        days = split(person, lambda pair: pair[1].day)
+        for visit, day in enumerate(days, start=1):
+            name = names.joined(patient, f"visit{visit}" * (len(days) > 1))
+            parts.append(Group(group.scope, name, [finding for finding, _ in day], patient))
+    return [part for part in parts if part.findings]
+
+
+def _prefer_brats_folders(groups: Sequence[Group]) -> None:
+    """A folder named as a BraTS case names the one case in it, unless the files do so themselves."""
+    for group, *others in split(groups, lambda group: group.scope):
+        folder = group.scope[-1]
+        if (
+            not others
+            and names.brats_case(folder)
+            and folder[-1].isdigit()
+            and not names.brats_case(group.name)
+        ):
+            group.own_name = ""
+
+
+def _merge(alike: Sequence[Group]) -> Sequence[Group]:
+    """Equal names in several folders are one case only if BraTS gave the name, or each holds one channel."""
+    roles = [role for group in alike for role in group.roles]
+    spread = len(roles) == len(set(roles)) == len(alike) and all(has_digit(group.own_name) for group in alike)
+    return [_united(alike)] if spread or names.brats_case(alike[0].name) else alike
+
+
+def _united(groups: Sequence[Group]) -> Group:
+    return replace(groups[0], findings=[finding for group in groups for finding in group.findings])
+
+
+def _attach_labels(labels: Sequence[Finding], groups: Sequence[Group]) -> list[Group]:
+    """Gives each label to its case, and returns groups of those that have none."""
+    by_name = {case_key(alike[0].name): alike for alike in split(groups, lambda group: case_key(group.name))}
+    by_place = {(group.scope, case_key(group.name)): group for group in groups}
+    branches_with_scans = {group.scope[:2] for group in groups}
+    unnamed = []
+    for label in labels:
+        for shortened, key in enumerate(map(case_key, _possible_names(label))):
+            owner = by_place.get((label.scope, key))
+            if owner := owner or _nearest(by_name.get(key, ()), label, branches_with_scans):
+                # Only words that the case's name lacks remain as a tail.
+                owner.findings.append(replace(label, tail=(label.tail or label.head) if shortened else ""))
+                break
+        else:
+            unnamed.append(label)
+    return _adopt_labels(unnamed, groups)
+
+
+def _adopt_labels(labels: Sequence[Finding], groups: Sequence[Group]) -> list[Group]:
+    """In one case's own folder, a label that does not name another case is this one's, if it has none."""
+    by_scope = {alike[0].scope: alike for alike in split(groups, lambda group: group.scope)}
+    labelled = {group.scope for group in groups if LABEL in group.roles}
+    strays = []
+    for label in labels:
+        neighbours = by_scope.get(label.scope, ())
+        stray = Group(label.scope, names.joined(label.head, label.tail), [replace(label, tail="")])
+        if len(neighbours) != 1 or _names_another_case(stray.name, neighbours[0].name):
+            strays.append(stray)
+        elif label.scope not in labelled:
+            neighbours[0].findings.append(label)
+    places = split(
+        strays, lambda group: (case_key(group.name), not names.brats_case(group.name) and group.scope)
+    )
+    return list(map(_united, places))
+
+
+def _possible_names(label: Finding) -> Iterator[str]:
+    """Its full name, and then that name less each last word that cannot mean another case."""
+    name = names.joined(label.head, label.tail)
+    yield Group(label.scope, name).name
+    while match := re.fullmatch(r"(.+?)[-_ .]+([^\W\d_]{2,}\d?)", name):
+        if is_visit(match[2]):
+            return
+        yield (name := match[1])
+    if label.head and label.tail and not is_visit(label.tail):
+        yield label.head
+
+
+def _nearest(groups: Sequence[Group], label: Finding, branches_with_scans: Collection[Scope]) -> Group | None:
+    """Of the cases of one name, that whose folders are most like the label's. `a/001` is not `b/001`."""
+    folders = set(label.scope)
+    identifies = has_digit(label.head) and label.scope[:2] not in branches_with_scans
+    groups = [
+        group
+        for group in groups
+        if identifies
+        or names.brats_case(group.name)
+        or folders <= set(group.scope)
+        or folders >= set(group.scope)
+    ]
+    likeness = [len(folders.intersection(group.scope)) for group in groups]
+    return groups[likeness.index(max(likeness))] if likeness.count(max(likeness, default=0)) == 1 else None
+
+
+def _names_another_case(name: str, owner: str) -> bool:
+    name, owner = case_key(name), case_key(owner)
+    if name == owner:
+        return False
+    if name.startswith(f"{owner}_"):
+        return True
+    return bool(names.brats_case(name)) or re.sub(r"\d+", "", name) == re.sub(r"\d+", "", owner)
