@@ -1,0 +1,69 @@
+"""Finds how the head moved between two sequences, and checks the answer with the alignment test."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import SimpleITK as sitk
+from scipy import ndimage
+
+from nnunet_gmln.scans.alignment import Misalignment, misalignments
+from nnunet_gmln.scans.masks import dilate
+from nnunet_gmln.scans.miniature import Miniature
+from nnunet_gmln.scans.raw.resampling import centre_of, isotropic, resample
+from nnunet_gmln.scans.registration import register
+from nnunet_gmln.scans.volumes import Volume
+
+_VOXEL_MM = 2.0
+_SKULL_VOXELS = 5  # The skull moves with the brain and has the strongest edges; the neck and the jaw do not.
+_TURN = np.radians(30)
+
+
+class Anchor:
+    """The channel that the others are registered to, within `brain`, or else within its whole head."""
+
+    def __init__(self, volume: Volume, brain: Volume | None) -> None:
+        coarse = _coarse(volume)
+        self._grid, self._voxels, self._head = coarse.grid, coarse.voxels, _head(coarse.voxels)
+        self._inside = resample(brain.voxels, brain.grid, self._grid) != 0 if brain else self._head
+        self._region = self._grid.image(dilate(self._inside, _SKULL_VOXELS).view(np.uint8))
+
+    def motion_to(self, volume: Volume) -> tuple[sitk.Euler3DTransform, Misalignment | None]:
+        """From the anchor's points to the volume's, with what is wrong if no start led to a good one."""
+        coarse = _coarse(volume)
+        images = self._grid.image(self._voxels), coarse.grid.image(coarse.voxels)
+        failures = []
+        for start in self._starts(coarse):
+            motion = register(
+                *images, self._region, start, shrink_factors=(4, 2, 1), samples=10_000, iterations=80
+            )
+            moved = resample(coarse.voxels, coarse.grid, self._grid, motion)
+            if not (fault := self._fault(moved)):
+                return motion, None
+            failures.append((motion, fault))
+        return min(failures, key=lambda failure: (not failure[1].is_slight, failure[1].unrelated))
+
+    def _starts(self, moving: Volume) -> Iterator[sitk.Euler3DTransform]:
+        """As the headers say; then with the heads' centres together, and also turned about each axis."""
+        centre = centre_of(self._inside, self._grid)
+        yield sitk.Euler3DTransform(centre)
+        shift = np.subtract(centre_of(_head(moving.voxels), moving.grid), centre_of(self._head, self._grid))
+        for angles in (np.zeros(3), *(sign * _TURN * axis for axis in np.eye(3) for sign in (1, -1))):
+            yield sitk.Euler3DTransform(centre, *angles.tolist(), shift.tolist())
+
+    def _fault(self, moved: np.ndarray) -> Misalignment | None:
+        pair = [self._voxels * self._inside, moved * self._inside]
+        if np.count_nonzero(pair[1]) < np.count_nonzero(pair[0]) / 4:
+            return Misalignment(1, unrelated=True)
+        return next(misalignments(Miniature.of(pair, self._grid.spacing)), None)
+
+
+def _coarse(volume: Volume) -> Volume:
+    """With 2 mm voxels, and without the few bright ones that would take up most of a histogram."""
+    grid = isotropic(volume.grid, _VOXEL_MM)
+    voxels = resample(volume.voxels, volume.grid, grid)
+    return Volume(np.minimum(voxels, np.quantile(voxels[voxels > voxels.mean()], 0.995)), grid)
+
+
+def _head(voxels: np.ndarray) -> np.ndarray:
+    tissue = voxels > voxels.min() + (voxels.mean() - voxels.min()) / 2
+    return np.stack([ndimage.binary_fill_holes(axial) for axial in tissue])
