@@ -19,5 +19,5 @@ lint: $(VENV)/installed
 # The start-up files are copied into the environment, so a change to them needs a new install.
 $(VENV)/installed: pyproject.toml setup.py _nnunet_gmln_hook.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint,onnx,slurm]"
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint,onnx,raw,slurm]"
 	touch $@
