@@ -1,7 +1,9 @@
 """The cores that a process may use, and children that leave nothing behind."""
 
 import os
+import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +18,16 @@ def end_with_parent() -> None:
     """Ends this process and its children when standard input closes; the parent holds the other end."""
 
     def wait() -> None:
-        os.read(0, 1)
+        if sys.platform == "win32":  # where a pending read makes the loading of NumPy's libraries hang
+            import _winapi
+            import msvcrt
+
+            with suppress(OSError):  # a closed pipe
+                while True:
+                    _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))
+                    time.sleep(0.2)
+        else:
+            os.read(0, 1)
         kill_tree(os.getpid())
 
     threading.Thread(target=wait, daemon=True).start()

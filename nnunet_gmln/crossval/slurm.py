@@ -3,12 +3,14 @@
 import getpass
 import hashlib
 import math
+import os
 import re
 import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +23,10 @@ from nnunet_gmln.processes import usable_cores
 
 MAX_REQUEUES_AT_TIME_LIMIT = 50
 _WARNING_SECONDS = 60
+_MEMORY = {"mem", "mem-per-cpu", "mem-per-gpu"}
+_GPUS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task", "tres-per-task"}
+# What users and sites set for every job. The other variables describe the job that this command runs in.
+_SETTINGS = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_EXPORT_ENV")
 
 
 class Slurm:
@@ -65,7 +71,8 @@ class Slurm:
                 additional_parameters={"requeue": True, **self._options},
             )
             try:
-                executor.submit(FoldTask(), job)
+                with _outside_any_job():
+                    executor.submit(FoldTask(), job)
             except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
                 raise InputError(f"Slurm refused {job}: {str(error).strip()}. See --sbatch.") from None
         self._queue[job_name(job)] = "queued"
@@ -101,6 +108,17 @@ class FoldTask:
         return DelayedSubmission(FoldTask(), job)
 
 
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job inherits the environment, and its srun would ask for the submitting job's tasks and memory."""
+    from submitit.helpers import clean_env
+
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
+    with clean_env():
+        os.environ.update(settings)
+        yield
+
+
 def job_name(job: Job) -> str:
     digest = hashlib.sha256(bytes(job.folder.path.resolve())).hexdigest()[:10]
     return f"{job.contender}-{job.fold}-{digest}"
@@ -115,9 +133,9 @@ def sbatch_options(given: Mapping[str, str], device: str) -> dict[str, Any]:
         if key in ("job-name", "array", "signal", "output", "error", "cpus-per-gpu"):
             raise InputError(f"crossval cannot pass --sbatch {key} on, as it conflicts with its own.")
     defaults = {"time": "1-0", "cpus-per-task": "12"}
-    if not any(key.startswith("mem") for key in options):
+    if not options.keys() & _MEMORY:
         defaults["mem"] = "32G"
-    if device == "cuda" and not any(key.startswith(("gres", "gpus")) for key in options):
+    if device == "cuda" and not options.keys() & _GPUS:
         defaults["gres"] = "gpu:1"
     return defaults | {key: True if value == "" else value for key, value in options.items()}
 

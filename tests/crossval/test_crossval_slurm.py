@@ -83,6 +83,11 @@ def test_the_users_resources_replace_ours():
     }
 
 
+def test_options_that_only_begin_alike_replace_nothing():
+    options = sbatch_options({"gres-flags": "enforce-binding", "mem-bind": "local"}, "cuda")
+    assert (options["gres"], options["mem"], options["mem-bind"]) == ("gpu:1", "32G", "local")
+
+
 def test_time_limits_are_read_as_sbatch_reads_them():
     forms = {"90": 90, "90:30": 91, "12:00:00": 720, "1-2": 1560, "1-2:03": 1563, "1-0:0:01": 1441}
     assert {form: minutes_of(form) for form in forms} == forms
