@@ -51,12 +51,12 @@ def m2ae(m, x):
     return conv(F.relu(group_norm(y, m.norm, 4)), m.residual, 1, 16) + y
 
 
-def g2mcim(m, z):
+def g2mcim(m, z, sources=1):
     v = [modality.mean((2, 3, 4)) for modality in z]
     outputs = []
     for i, (first, _, second) in enumerate(m.relations):
         a = torch.stack([second(F.leaky_relu(first(torch.cat([v[i], v_j], 1)))) for v_j in v])
-        s = a.exp() / a.exp().sum(0)
+        s = a.exp() * sources / (a.exp() * sources).sum(0)
         outputs.append(z[i] + sum(s_j[..., None, None, None] * z_j for s_j, z_j in zip(s, z, strict=True)))
     return outputs
 
@@ -106,6 +106,7 @@ def gmln(
     modality_encoders=True,
     graph_interaction=True,
     refined_upsampling=True,
+    sources=1,  # [modalities, batch, 1]: 1 for those in the graph's softmax, else 0
     widths=(32, 64, 160, 256),
     depths=(2, 2, 2, 2),
     **_,
@@ -115,7 +116,7 @@ def gmln(
         if modality_encoders or graph_interaction:
             pairs = zip(stem.encoders, x.split(1, 1), strict=True)
             z = [m2ae(m, t) if modality_encoders else conv(t, m) for m, t in pairs]
-            x = conv(torch.cat(g2mcim(stem.graph, z) if graph_interaction else z, 1), stem.fusion)
+            x = conv(torch.cat(g2mcim(stem.graph, z, sources) if graph_interaction else z, 1), stem.fusion)
         stages = []
         for m, size, stride, width, depth, reduction in zip(
             network.encoder.stages, (7, 3, 3, 3), (4, 2, 2, 2), widths, depths, (4, 2, 1, 1), strict=True

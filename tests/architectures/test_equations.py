@@ -62,6 +62,20 @@ def test_ablations(architecture, settings):
     assert_equal_to_literal(network, settings, torch.randn(1, 3, 16, 10, 20, dtype=torch.float64), "cpu")
 
 
+@pytest.mark.parametrize("expected", [True, False])
+def test_absent_channels_leave_the_graph_only_where_they_are_expected(expected):
+    network, x = (
+        perturbed(GMLN, 3, 2, depths=(1, 1, 1, 1)),
+        torch.randn(3, 3, 10, 16, 16, dtype=torch.float64),
+    )
+    x[0, 1], x[1, :2], x[1, 2, 1:], x[2] = 0, 0, 0, 0  # the last patch lies outside the scan
+    x[1, 2] = -x[1, 2].abs()
+    sources = torch.tensor([[1, 0, 1], [0, 0, 1], [1, 1, 1]]).T[..., None] if expected else 1
+    if expected:
+        network.expect_absent_channels()
+    assert_equal_to_literal(network, {"sources": sources, "depths": (1, 1, 1, 1)}, x, "cpu")
+
+
 @pytest.mark.parametrize("form", ["cpu", "gpu"])
 @pytest.mark.parametrize("architecture", [GMLN, HMNet])
 def test_inference_with_cached_kernels(architecture, form):

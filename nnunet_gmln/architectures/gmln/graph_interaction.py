@@ -16,6 +16,8 @@ class GraphInteraction(nn.Module):
 
     A_ij = phi_i([v_i, v_j])  (5-7)
     S_ij = softmax_j(A_ij)    (8)
+
+    Modalities that are `absent` [B, M] are no source. As targets, they still receive from the others.
     """
 
     def __init__(self, modalities: int) -> None:
@@ -26,10 +28,13 @@ class GraphInteraction(nn.Module):
             for _ in range(modalities)
         )
 
-    def forward(self, averages: Tensor) -> Tensor:
+    def forward(self, averages: Tensor, absent: Tensor | None = None) -> Tensor:
         pairs = torch.cat(torch.broadcast_tensors(averages[:, :, None], averages[:, None]), -1)  # eq. 5
-        scores = [phi(pair) for phi, pair in zip(self.relations, pairs.unbind(1), strict=True)]  # eq. 7
-        return torch.stack(scores, 1).softmax(2)  # eq. 8
+        by_target = zip(self.relations, pairs.unbind(1), strict=True)
+        scores = torch.stack([phi(pair) for phi, pair in by_target], 1)  # eq. 7
+        if absent is not None:
+            scores = scores.masked_fill(absent[:, None, :, None], -torch.inf)
+        return scores.softmax(2)  # eq. 8
 
 
 class ModalityStem(nn.Module):
@@ -48,6 +53,7 @@ class ModalityStem(nn.Module):
         self.encoders = (ModalityEncoders if modality_encoders else ModalityProjections)(modalities)
         self.graph = GraphInteraction(modalities) if graph_interaction else None
         self.fusion = nn.Linear(modalities * MODALITY_CHANNELS, MODALITY_CHANNELS)
+        self.expects_absent_channels = False
 
     def forward(self, x: Tensor) -> Tensor:
         z = self.encoders(x)
@@ -55,7 +61,13 @@ class ModalityStem(nn.Module):
             len(x), -1, -1, -1
         )  # [B, out, M, 16]
         if self.graph is not None:
-            edges = self.graph(z.average())
+            edges = self.graph(z.average(), _absent(x) if self.expects_absent_channels else None)
             fusion = fusion + (fusion[:, :, :, None] * edges[:, None]).sum(2)  # eq. 10-11
         matrix = (fusion[..., None] * z.matrix).sum(-2)
         return ops.mix_lanes(z.volumes, matrix, self.fusion.bias + (fusion * z.bias).sum((2, 3)))
+
+
+def _absent(x: Tensor) -> Tensor:
+    """[B, M]: the channels that are zero throughout. In a tile outside the scan all are, and none is absent."""
+    strongest = x.detach().abs().amax(1).amax(1).amax(1)  # axis by axis, along contiguous memory
+    return (strongest == 0) & (strongest.amax(1, keepdim=True) > 0)

@@ -138,3 +138,8 @@ class GMLN(SegmentationNetwork):
         # With a stem, each modality has layers of its own, and no single projection takes the input.
         has_stem = modality_encoders or graph_interaction
         self.keys_to_in_proj = () if has_stem else ("encoder.stages.0.embedding",)
+
+    def expect_absent_channels(self) -> None:
+        """From now on, the graph leaves a channel that is zero throughout out of its softmax."""
+        if isinstance(self.encoder.stem, ModalityStem):
+            self.encoder.stem.expects_absent_channels = True
