@@ -12,9 +12,11 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from nnunet_gmln.errors import InputError
+from nnunet_gmln.errors import InputError, is_lack_of_space
 
 STAGING_PREFIX = ".partial-"
+
+_PROBE_BYTES = 2**20
 
 
 @contextmanager
@@ -22,18 +24,34 @@ def atomic(destination: Path) -> Iterator[Path]:
     """Yields a path of the same name to write a file or folder to; it becomes `destination` on success.
 
     The path lies in a hidden folder beside the destination, where searches by file ending pass it over.
+    A full disk raises an OSError that names the destination, whatever the writer made of it.
     """
     destination.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(mkdtemp(prefix=STAGING_PREFIX, dir=destination.parent))
+    draft = staging / destination.name
     try:
-        draft = staging / destination.name
         yield draft
         if draft.is_file():
             with draft.open("rb+") as file:
                 os.fsync(file.fileno())
         draft.replace(destination)
+    except (OSError, RuntimeError) as error:
+        if (cause := _lack_of_space(error, draft)) is None:
+            raise
+        raise OSError(cause.errno, cause.strerror, str(destination)) from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _lack_of_space(error: Exception, draft: Path) -> OSError | None:
+    """PyTorch and SimpleITK do not say why a write failed, so this writes some more to find out."""
+    if not is_lack_of_space(error):
+        try:
+            with (draft if draft.is_file() else draft.with_name(STAGING_PREFIX)).open("ab") as file:
+                file.write(bytes(_PROBE_BYTES))
+        except OSError as cause:
+            error = cause
+    return error if isinstance(error, OSError) and is_lack_of_space(error) else None
 
 
 def write_text(destination: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """One small dataset and its trained models, made with the real commands and shared by all tests."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -42,3 +43,19 @@ def scratch_lab(lab, monkeypatch, tmp_path):
     """The same with an empty results folder."""
     monkeypatch.setenv("nnUNet_results", str(tmp_path / "results"))
     return lab
+
+
+@pytest.fixture
+def own_lab(shared_lab, monkeypatch, tmp_path):
+    """A copy of the raw and preprocessed data to change, with no results."""
+    lab = type(shared_lab)(tmp_path / "lab")
+    for name, folder in lab.environment.items():
+        monkeypatch.setenv(name, folder)
+        if name != "nnUNet_results":
+            shutil.copytree(shared_lab.root / name, folder)
+    return lab
+
+
+@pytest.fixture
+def without_plots(monkeypatch):
+    monkeypatch.setattr("nnunet_gmln.trainers.fast.plot_progress", lambda *_: None)

@@ -14,11 +14,24 @@ from nnunet_gmln.brats.phantoms import write_phantoms
 from nnunet_gmln.diagnostics.commands import run
 from nnunet_gmln.plans_templates.derive import derive_plans
 from nnunet_gmln.plans_templates.plans_file import read_plans, write_plans
+from nnunet_gmln.results.checkpoints import read_checkpoint
 from nnunet_gmln.results.folder import RunFolder
 
 DATASET = "Dataset007_BraTS"
 CPU = torch.device("cpu")
 SHORT = {"epochs": 2, "steps_per_epoch": 2, "validation_steps": 1, "seed": 0}
+
+
+def rewrite_json(path, change):
+    content = json.loads(path.read_bytes())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def rewrite_checkpoint(path, change):
+    content = read_checkpoint(path, mapped=False)
+    change(content)
+    torch.save(content, path)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def command(
         typer.Option(
             help="Any of stock, control, control_muon, gmln, hmnet, gmln_paper, hmnet_paper and the "
             "templates of `plans --list`, or NAME=TRAINER or NAME=TRAINER:PLANS, with commas. "
-            "Default: stock,gmln,hmnet."
+            "Default: stock,control_muon,gmln,hmnet."
         ),
     ] = None,
     ablation: Annotated[
@@ -76,9 +76,12 @@ def command(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="An option for sbatch, such as partition=gpu; repeatable."),
     ] = None,
+    redo: Annotated[
+        bool, typer.Option("--redo", help="Train anew the folds whose plans, cases or labels have changed.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the commands and run nothing.")] = False,
 ) -> None:
-    """Train stock nnU-Net and both networks on the same folds and budget. A rerun does what is left."""
+    """Train stock nnU-Net, a control and both networks on the same folds and budget. A rerun does what is left."""
     from nnunet_gmln.crossval.local import Local
     from nnunet_gmln.crossval.scheduling import FAILED, Backend, run_jobs
     from nnunet_gmln.crossval.slurm import Slurm
@@ -86,6 +89,8 @@ def command(
 
     if sbatch and not slurm:
         raise InputError("--sbatch needs --slurm.")
+    if redo and dry_run:
+        raise InputError("--redo moves results, so it cannot go with --dry-run, which names them.")
     study = Study.design(
         dataset,
         contenders=parse_names(contenders),
@@ -107,13 +112,16 @@ def command(
         typer.echo("\n".join(map(shlex.join, study.commands())) or "# Every fold is finished.")
         return
 
-    left = [job for job in study.jobs if not job.is_finished]
-    backend: Backend | None = None
-    if left and slurm:
-        backend = Slurm(device, jobs, len(left), dict(option.partition("=")[::2] for option in sbatch or ()))
-    elif left:
-        backend = Local(device, jobs, len(left))
-    study.prepare(typer.echo)
+    def backend_for_what_is_left() -> Backend | None:
+        count = sum(not job.is_finished for job in study.jobs)
+        if count and slurm:
+            return Slurm(device, jobs, count, dict(option.partition("=")[::2] for option in sbatch or ()))
+        return Local(device, jobs, count) if count else None
+
+    study.review(typer.echo, redo=redo)
+    backend_for_what_is_left()  # refuses a missing GPU or cluster before the long preprocessing
+    study.prepare(typer.echo, redo=redo)
+    left, backend = [job for job in study.jobs if not job.is_finished], backend_for_what_is_left()
     typer.echo(f"{len(left)} of {len(study.jobs)} folds to train, in {study.jobs[0].results}")
     if backend:
         try:

@@ -88,8 +88,10 @@ def command(
         raise InputError("Name a template, or a model with --pretrained. `plans --list` shows the templates.")
     folder = workspace.dataset_folder("nnUNet_preprocessed", dataset)
     plans = read_plans(folder, source)
+    trainer = None
     if pretrained is not None:
-        plans = plans_around(pretrained, plans, read_json(folder / "dataset.json", dict), configuration)
+        model, described = load_model(pretrained), read_json(folder / "dataset.json", dict)
+        plans, trainer = plans_around(model, pretrained, plans, described, configuration), trainer_for(model)
     derived = derive_plans(
         plans,
         template or "unet",
@@ -104,7 +106,5 @@ def command(
         preprocessing = Preparation(folder.name, name, configuration).preprocessing()
         typer.echo(f"The model needs the data prepared in its own way: {shlex.join(preprocessing)}")
     variables = "".join(f"{key}={shlex.quote(value)} " for key, value in for_children().items())
-    trainer = f"nnUNetTrainer{network_in(planned) or 'FastUNet'}"
-    if pretrained is not None:
-        trainer = trainer_for(load_model(pretrained))
+    trainer = trainer or f"nnUNetTrainer{network_in(planned) or 'FastUNet'}"
     typer.echo(f"Next: {variables}nnUNetv2_train {dataset} {configuration} 0 -tr {trainer} -p {name}")

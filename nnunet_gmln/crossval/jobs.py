@@ -6,11 +6,17 @@ from pathlib import Path
 
 from filelock import BaseFileLock
 
+from nnunet_gmln.brats.splits import SPLITS_FILE
 from nnunet_gmln.crossval.processes import Worker
 from nnunet_gmln.crossval.worker import FOLD_VARIABLE
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.files import read_json
+from nnunet_gmln.plans_templates.plans_file import read_plans
+from nnunet_gmln.results.basis import Setup, setup_of
 from nnunet_gmln.results.fold import Fold
 from nnunet_gmln.results.folder import RunFolder
+from nnunet_gmln.results.safeguards import check_resumable
+from nnunet_gmln.results.training_data import TrainingData
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class Job:
     def is_finished(self) -> bool:
         return self.folder.validated_files() is not None
 
+    def current_setup(self) -> Setup:
+        data = TrainingData.named(self.results.name)
+        return setup_of(read_plans(data.preprocessed, self.plans), self.configuration, data.dataset_json)
+
     def claim(self) -> BaseFileLock | None:
         """A lock that ends with this process, or None while another process has the fold."""
         lock = None
@@ -67,5 +77,15 @@ class Job:
     def start(self, variables: Mapping[str, str]) -> Worker:
         """For whoever holds the claim."""
         self.folder.set_cut_checkpoints_aside()
+        if self.trainer.split("_")[0] == "nnUNetTrainer":
+            self._guard_stocks_trainer()
         own = {**dict(self.variables), FOLD_VARIABLE: str(self.folder.path)}
         return Worker(self.command, {**variables, **own}, self.log)
+
+    def _guard_stocks_trainer(self) -> None:
+        """Checks and records as our trainers do. A job may start days after it was submitted."""
+        data = TrainingData.named(self.results.name)
+        splits = read_json(data.preprocessed / SPLITS_FILE, list)
+        basis = data.basis(self.current_setup(), splits[self.fold])
+        check_resumable(self.folder, basis)
+        self.folder.write_basis(basis)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -24,6 +23,8 @@ from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import read_json, write_json
 from nnunet_gmln.plans_templates.plans_file import configuration_of
 from nnunet_gmln.processes import last_line, usable_cores
+from nnunet_gmln.results.basis import some_of
+from nnunet_gmln.results.training_data import TrainingData, is_outdated
 
 _STOCK_PREPROCESSORS = 4  # for 3d_fullres, where memory is the limit
 
@@ -40,6 +41,10 @@ class Preparation:
         return workspace.root("nnUNet_preprocessed") / self.dataset
 
     @property
+    def data(self) -> TrainingData:
+        return TrainingData.named(self.dataset)
+
+    @property
     def plans_file(self) -> Path:
         return self.folder / f"{self.plans}.json"
 
@@ -50,6 +55,7 @@ class Preparation:
 
     def command(self) -> list[str] | None:
         """None if there is nothing left to do."""
+        self.data.check_description()
         if self.plans_file.is_file() and not self._under_way.exists() and self._is_preprocessed():
             return None
         if not (raw := workspace.root("nnUNet_raw") / self.dataset).is_dir():
@@ -84,6 +90,9 @@ class Preparation:
         with self.lock():
             if not (command := self.command()):
                 return
+            if corrected := self.data.corrected_cases():
+                report(f"The label of {some_of(corrected)} has changed since it was preprocessed.")
+                self.data.discard(corrected)
             log = self.folder / "crossval_preprocessing.log"
             report(f"Preprocessing {self.dataset}. The log is {log}")
             self._under_way.touch()
@@ -97,9 +106,10 @@ class Preparation:
 
     def splits(self) -> Splits:
         """The dataset's own, or else new ones that keep a patient's scans together."""
-        if (stored := stored_splits(self.folder, self._raw())) is not None:
+        data = self.data
+        if (stored := stored_splits(self.folder, data.raw)) is not None:
             return stored
-        patients = patients_of(self._cases(), self.dataset_json())
+        patients = patients_of(data.cases(), data.dataset_json)
         if len(set(patients.values())) < FOLDS:
             raise InputError(f"{self.dataset} has fewer than {FOLDS} patients, too few to cross-validate.")
         is_one_each = len(set(patients.values())) == len(patients)
@@ -110,33 +120,11 @@ class Preparation:
         if not (self.folder / SPLITS_FILE).is_file():
             write_json(self.folder / SPLITS_FILE, splits)
 
-    def _raw(self) -> Path | None:
-        folder = workspace.optional_dataset_folder("nnUNet_raw", self.dataset)
-        return folder if folder and (folder / "dataset.json").is_file() else None
-
-    def dataset_json(self) -> dict[str, Any]:
-        path = (self._raw() or self.folder) / "dataset.json"
-        if not path.is_file():
-            raise InputError(f"There is no dataset {self.dataset}. Make one with `nnunet-gmln import`.")
-        return dict(read_json(path))
-
-    def _cases(self) -> list[str]:
-        described, raw = self.dataset_json(), self._raw()
-        if "dataset" in described:
-            return sorted(described["dataset"])
-        labels, ending = (
-            raw / "labelsTr" if raw else self.folder / "gt_segmentations",
-            described["file_ending"],
-        )
-        return sorted(path.name.removesuffix(ending) for path in labels.glob(f"[!.]*{ending}"))
-
     def _is_preprocessed(self) -> bool:
-        data = (
-            self.folder / configuration_of(read_json(self.plans_file), self.configuration)["data_identifier"]
+        data, planned = self.data, configuration_of(read_json(self.plans_file), self.configuration)
+        folder = self.folder / planned["data_identifier"]
+        is_complete = folder.is_dir() and all(
+            (folder / f"{case}.pkl").is_file() and data.prepared_label_file(case).is_file()
+            for case in data.cases()
         )
-        ending = self.dataset_json()["file_ending"]
-        return data.is_dir() and all(
-            (data / f"{case}.pkl").is_file()
-            and (self.folder / "gt_segmentations" / (case + ending)).is_file()
-            for case in self._cases()
-        )
+        return is_complete and not is_outdated(folder) and not data.corrected_cases()

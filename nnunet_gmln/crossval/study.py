@@ -16,12 +16,13 @@ from nnunet_gmln.crossval.contenders import (
     enter,
 )
 from nnunet_gmln.crossval.jobs import Job
+from nnunet_gmln.crossval.outdated import Outdated
 from nnunet_gmln.crossval.preparation import Preparation
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import read_json
 from nnunet_gmln.plans_templates.plans_file import configuration_of, read_plans, write_plans
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY, checked_settings, training_settings
-from nnunet_gmln.results.safeguards import check_plans_unchanged
+from nnunet_gmln.results.safeguards import check_setup_unchanged
 from nnunet_gmln.user_modules import for_children
 
 
@@ -96,6 +97,7 @@ class Study:
 
     def commands(self) -> list[list[str]]:
         """Those that would do by hand what is left."""
+        self._outdated().refuse()
         left = [job for job in self.jobs if not job.is_finished]
         if not left:
             return []
@@ -103,22 +105,27 @@ class Study:
         deriving = [command for entry in self._derived() for command in self._plans_commands(entry)]
         return [*([preparing] if preparing else []), *deriving, *(job.command for job in left)]
 
-    def prepare(self, report: Callable[[str], None]) -> None:
+    def review(self, report: Callable[[str], None], *, redo: bool = False) -> None:
+        """Comes before `prepare`, which replaces the labels that earlier folds were trained on."""
+        self._outdated().settle(report, redo=redo)
+
+    def _outdated(self) -> Outdated:
+        self.preparation.data.check_description()
+        planned = (
+            job for job in self.jobs if replace(self.preparation, plans=job.plans).plans_file.is_file()
+        )
+        return Outdated.among(planned, self.splits, self.preparation.data)
+
+    def prepare(self, report: Callable[[str], None], *, redo: bool = False) -> None:
         self.preparation.run(report)
         with self.preparation.lock():
             self.preparation.fix_splits(self.splits)
             self._derive_plans()
         for entry in self._derived():  # other plans may need other data
             replace(self.preparation, plans=entry.plans).run(report)
+        self.review(report, redo=redo)  # the derived plans may have changed with their source
         for job in self.jobs:
-            plans = read_json(replace(self.preparation, plans=job.plans).plans_file)
-            check_plans_unchanged(job.folder, plans, job.configuration, resuming=True)
-            files, cases = job.folder.validated_files(), sorted(self.splits[job.fold]["val"])
-            if files is not None and not _are_named_after(files, cases):
-                raise InputError(
-                    f"{job.folder.path} was validated on other cases than splits_final.json now gives that fold. "
-                    "Restore the splits, or move these results away."
-                )
+            check_setup_unchanged(job.folder, job.current_setup(), resuming=True)
             job.run.write_contender(job.contender)
 
     def _derived(self) -> list[Entry]:
@@ -133,12 +140,12 @@ class Study:
         shared, folder = self.conditions, self.preparation.folder
         for entry in entries:
             source = read_plans(folder, entry.contender.plans or shared.source_plans)
-            if model := entry.contender.pretrained:
+            if path := entry.contender.pretrained:
+                from nnunet_gmln.results.loading import load_model
                 from nnunet_gmln.results.pretrained import plans_around
 
-                source = plans_around(
-                    model, source, self.preparation.dataset_json(), self.preparation.configuration
-                )
+                described, configuration = self.preparation.data.dataset_json, self.preparation.configuration
+                source = plans_around(load_model(path), path, source, described, configuration)
             plans = derive_plans(
                 source,
                 entry.contender.template,
@@ -175,11 +182,6 @@ class Study:
             if model or entry.contender.plans
             else [command]
         )
-
-
-def _are_named_after(files: Sequence[str], cases: Sequence[str]) -> bool:
-    endings = {files[0].removeprefix(case) for case in cases if files and files[0].startswith(case)}
-    return any(set(files) == {case + ending for case in cases} for ending in endings)
 
 
 def _settings_in_source(preparation: Preparation) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from nnunet_gmln.errors import report_input_errors_plainly
+from nnunet_gmln.plans_templates.stock_patches import read_json_as_editors_save_it
 from nnunet_gmln.processes import end_with_parent
 
 FOLD_VARIABLE = "NNUNET_GMLN_FOLD_FOLDER"
@@ -18,6 +20,8 @@ def main() -> None:
     if threads.isdigit():  # `nnUNetv2_train -device cpu` would start a thread for every core of the machine
         multiprocessing.cpu_count = lambda: int(threads)
     command = next(iter(entry_points(group="console_scripts", name=sys.argv[0]))).load()
+    report_input_errors_plainly()
+    read_json_as_editors_save_it()
     if FOLD_VARIABLE in os.environ and "nnunetv2.inference.predict_from_raw_data" in sys.modules:
         from nnunet_gmln.crossval.measuring import measure_validation
         from nnunet_gmln.results.fold import Fold

@@ -96,6 +96,7 @@ def build_network(
     outputs: int,
     *,
     deep_supervision: bool,
+    absent_channels: bool = False,
 ) -> nn.Module:
     name, settings = network_and_settings(trainer_network, configuration)
     if name == FROM_PLANS:
@@ -104,6 +105,8 @@ def build_network(
         )
     network = NETWORKS[name](input_channels=inputs, num_classes=outputs, **settings)
     set_deep_supervision(network, deep_supervision)
+    if absent_channels and (expect := getattr(network, "expect_absent_channels", None)):
+        expect()
     return network
 
 

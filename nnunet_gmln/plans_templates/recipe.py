@@ -27,6 +27,7 @@ class Recipe(BaseModel):
     schedule: Literal["poly", "poly_by_epoch", "constant"] = "poly_by_epoch"
     warmup_fraction: float = Field(default=0.0, ge=0, lt=1)
     augmentation: Literal["nnunet", "mirror_rotate"] = "nnunet"
+    channel_dropout: float = Field(default=0.0, ge=0, le=1)  # the share of patches that lack some channels
     loader: Literal["device", "stock"] = "device"
     seed: int | None = Field(default=None, ge=0, lt=2**63)
 

@@ -1,24 +1,30 @@
 """One pickle-free file for a whole model: safetensors, with the description as JSON in its header."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from nnunet_gmln.brats.record import KEY as RECORD_KEY
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import atomic
+from nnunet_gmln.plans_templates.networks import FROM_PLANS, network_of_trainer
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY
+from nnunet_gmln.results.fold import versions
 from nnunet_gmln.results.model import Description, Model, chosen_folds
 
 BUNDLE_FORMAT = 1
 
 _FORMAT_KEY = "nnunet_gmln_bundle"
+_WITHOUT_ZERO_BLOCKS = ("GMLN", "HMNet", FROM_PLANS)  # a user's own network may hold such a block
+_ZERO_BLOCK = bytes(2048)  # half of a disk's block, and more than the bias of a U-Net's widest layer
 
 
 def write_bundle(model: Model, path: Path) -> None:
@@ -32,7 +38,7 @@ def write_bundle(model: Model, path: Path) -> None:
             origin["path"] = Path(origin["path"]).name
     description.provenance |= {
         "exported": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {package: version(package) for package in ("nnunet-gmln", "nnunetv2", "torch")},
+        "versions": versions(),
     }
     # Stock U-Nets hold each weight under several keys, and safetensors wants no shared memory.
     tensors, aliases = {}, {}
@@ -44,10 +50,12 @@ def write_bundle(model: Model, path: Path) -> None:
                 tensors[f"{fold}/{key}"] = tensor.contiguous().clone()
             else:
                 aliases[f"{fold}/{key}"] = f"{fold}/{first}"
+    described = json.dumps(description.model_dump())
     header = {
         _FORMAT_KEY: str(BUNDLE_FORMAT),
-        "description": json.dumps(description.model_dump()),
+        "description": described,
         "aliases": json.dumps(aliases),
+        "sha256": json.dumps({fold: _checksum(described, weights) for fold, weights in model.folds.items()}),
     }
     with atomic(path) as draft:
         draft.write_bytes(save(tensors, header))
@@ -63,7 +71,8 @@ def read_bundle(path: Path, folds: Sequence[str | int] | None = None) -> Model:
                 )
             description = Description.model_validate(json.loads(header["description"]))
             stored_as = {name: name for name in file.keys()} | json.loads(header["aliases"])  # noqa: SIM118
-            available = {name.partition("/")[0] for name in stored_as}
+            checksums = json.loads(header.get("sha256", "{}"))
+            available = checksums.keys() | {name.partition("/")[0] for name in stored_as}
             weights = {
                 fold: {
                     name.partition("/")[2]: file.get_tensor(stored)
@@ -73,5 +82,23 @@ def read_bundle(path: Path, folds: Sequence[str | int] | None = None) -> Model:
                 for fold in chosen_folds(sorted(available), folds)
             }
     except (SafetensorError, KeyError, ValidationError, json.JSONDecodeError):
-        raise InputError(f"{path} is cut short, or is not a bundle from `nnunet-gmln export`.") from None
+        raise InputError(f"{path} is cut short, damaged or not a bundle from `nnunet-gmln export`.") from None
+    if checksums:
+        is_damaged = any(
+            checksums.get(fold) != _checksum(header["description"], weights[fold]) for fold in weights
+        )
+    else:  # an earlier release wrote it, and only a stretch of zeros tells
+        network = description.network or network_of_trainer(description.trainer)
+        is_damaged = network in _WITHOUT_ZERO_BLOCKS and _ZERO_BLOCK in path.read_bytes()
+    if is_damaged:
+        raise InputError(f"{path} is damaged: its content is not what was exported. Copy or export it again.")
     return Model(description, weights)
+
+
+def _checksum(description: str, weights: Mapping[str, Tensor]) -> str:
+    """Of one fold, so that the others need not be read."""
+    digest = hashlib.sha256(description.encode())
+    for key, tensor in sorted(weights.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

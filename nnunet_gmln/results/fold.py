@@ -1,9 +1,11 @@
 """One fold's folder, as nnU-Net and our trainers fill it."""
 
 import json
+import math
 import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,12 +13,29 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import read_json, write_json
+from nnunet_gmln.results.basis import Basis
 
 FINAL_CHECKPOINT, LATEST_CHECKPOINT = "checkpoint_final.pth", "checkpoint_latest.pth"
 BEST_CHECKPOINT = "checkpoint_best.pth"
-RECIPE_FORMAT, TIMING_FORMAT = 2, 1
+RECIPE_FORMAT, TIMING_FORMAT, BASIS_FORMAT = 2, 1, 1
 
-_RECIPE, _COST, _TIMING = "recipe.json", "cost.json", "timing.json"
+_RECIPE, _COST, _TIMING, _BASIS = "recipe.json", "cost.json", "timing.json", "basis.json"
+
+
+def versions() -> dict[str, str]:
+    return {package: version(package) for package in ("nnunet-gmln", "nnunetv2", "torch")}
+
+
+def is_intact(checkpoint: Path) -> bool:
+    """A checkpoint is a zip file, whose checksums PyTorch writes but does not check."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            for member in archive.infolist():
+                if member.CRC:  # PyTorch can be told to leave them out
+                    archive.read(member)
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,10 @@ class Fold:
         return self.path / "validation"
 
     @property
+    def summary_file(self) -> Path:
+        return self.validation / "summary.json"
+
+    @property
     def command_log(self) -> Path:
         """All that crossval's command prints. It lies outside the fold, which a trainer may move."""
         return self.path.with_name("crossval_logs") / f"{self.path.name}.log"
@@ -51,11 +74,16 @@ class Fold:
         if latest.exists() and (not final.exists() or latest.stat().st_mtime > final.stat().st_mtime):
             return None  # Stock trains anew beside the old results.
         try:  # nnU-Net writes the summary last, and not atomically
-            cases = json.loads((self.validation / "summary.json").read_bytes())["metric_per_case"]
+            cases = json.loads(self.summary_file.read_bytes())["metric_per_case"]
             # A Windows path splits at both kinds of slash.
             return sorted(PureWindowsPath(case["prediction_file"]).name for case in cases)
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+
+    def validation_dice(self) -> dict[str, float | None]:
+        """nnU-Net's mean over the cases, under its keys, such as "(1, 2)". None for what no case has."""
+        means = read_json(self.summary_file, dict).get("mean", {})
+        return {key: None if math.isnan(mean["Dice"]) else mean["Dice"] for key, mean in means.items()}
 
     def logs(self) -> list[str]:
         """The text of each training log, oldest first. The numbers in their names are not padded."""
@@ -76,7 +104,7 @@ class Fold:
     def set_cut_checkpoints_aside(self) -> None:
         """Stock's own trainers write in place. Without the cut file, --c takes the next best."""
         for checkpoint in self.checkpoints:
-            if not zipfile.is_zipfile(checkpoint):
+            if not is_intact(checkpoint):
                 checkpoint.replace(checkpoint.with_suffix(".cut"))
 
     def recipe(self) -> dict[str, Any]:
@@ -84,7 +112,18 @@ class Fold:
         return self._optional(_RECIPE)
 
     def write_recipe(self, recipe: dict[str, Any]) -> None:
-        write_json(self.path / _RECIPE, {"format": RECIPE_FORMAT, **recipe})
+        write_json(self.path / _RECIPE, {"format": RECIPE_FORMAT, **recipe, "versions": versions()})
+
+    def basis(self) -> Basis | None:
+        """None for a fold that an earlier release trained, or stock's own trainer outside crossval."""
+        if not (stored := self._optional(_BASIS)):
+            return None
+        if stored.pop("format", None) != BASIS_FORMAT or stored.keys() != Basis.__annotations__.keys():
+            raise InputError(f"{self.path / _BASIS} is damaged, or was written by a newer nnunet-gmln.")
+        return Basis(**stored)
+
+    def write_basis(self, basis: Basis) -> None:
+        write_json(self.path / _BASIS, {"format": BASIS_FORMAT, **asdict(basis)})
 
     def budget(self) -> tuple[int | None, int | None]:
         """The epochs, and the steps of each."""

@@ -15,7 +15,18 @@ from torch import Tensor, nn
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.networks import build_as_a_trainer_does, build_network, network_of_trainer
 from nnunet_gmln.plans_templates.trainer_lookup import find_trainer
+from nnunet_gmln.results.basis import labels_of
 from nnunet_gmln.results.trust import check_plans_run_no_foreign_code
+
+
+class FoldFacts(BaseModel):
+    """How one fold was trained, and how well it did. It names no case."""
+
+    channel_dropout: float = 0
+    cautions: list[str] = []
+    training_cases: int | None = None
+    validation_cases: int | None = None
+    dice: dict[str, float | None] = {}  # by label or region, as nnU-Net's final validation gave it
 
 
 class Description(BaseModel):
@@ -29,6 +40,7 @@ class Description(BaseModel):
     dataset_json: dict[str, Any]
     postprocessing: Any = None
     provenance: dict[str, Any] = {}
+    facts: dict[str, FoldFacts] = {}  # by fold; bundles of earlier releases have none
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class Model:
                 name = self.description.configuration
                 raise InputError(f"{name} is 2-D or a cascade. Use nnUNetv2_predict for this model.")
             check_plans_run_no_foreign_code(self.plans, self.configuration)
+            labels_of(self.description.dataset_json)
             self.plans.get_label_manager(self.description.dataset_json)
         except (KeyError, TypeError, AttributeError, RuntimeError, AssertionError) as error:
             raise InputError(f"The model's plans or dataset.json are damaged ({error!r}).") from None
@@ -63,6 +76,19 @@ class Model:
                 digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()
 
+    def facts(self, fold: str) -> FoldFacts:
+        return self.description.facts.get(fold, FoldFacts())
+
+    @property
+    def accepts_missing_channels(self) -> bool:
+        """Whether every fold has learnt that a channel which is zero throughout is absent."""
+        return all(self.facts(fold).channel_dropout > 0 for fold in self.folds)
+
+    @property
+    def cautions(self) -> list[str]:
+        """Why the model's masks are doubtful, if they are."""
+        return [f"fold {fold} {caution}" for fold in self.folds for caution in self.facts(fold).cautions]
+
     @property
     def input_channels(self) -> int:
         return determine_num_input_channels(self.plans, self.configuration, self.description.dataset_json)
@@ -78,7 +104,13 @@ class Model:
         outputs = self.plans.get_label_manager(self.description.dataset_json).num_segmentation_heads
         sizes = (self.input_channels, outputs)
         if self.network_name is not None:
-            network = build_network(self.network_name, self.configuration, *sizes, deep_supervision=False)
+            network = build_network(
+                self.network_name,
+                self.configuration,
+                *sizes,
+                deep_supervision=False,
+                absent_channels=self.facts(fold).channel_dropout > 0,
+            )
         else:
             build = self._trainer().build_network_architecture
             network = build_as_a_trainer_does(

@@ -1,6 +1,6 @@
 """A trained model as the start of another run: the plans that fit it, and its weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,13 @@ from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.networks import FROM_PLANS, architecture_entry, network_and_settings
 from nnunet_gmln.plans_templates.plans_file import configuration_of
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY
-from nnunet_gmln.results.loading import load_model
+from nnunet_gmln.results.basis import INTENSITIES, labels_of
 from nnunet_gmln.results.model import Model
 from nnunet_gmln.scans.cases import channel_names
 from nnunet_gmln.scans.names import standard_name
 
 _PREPROCESSING = ("spacing", "normalization_schemes", "use_mask_for_norm", "preprocessor_name")
 _ORIENTATION = ("transpose_forward", "transpose_backward", "image_reader_writer")
-_INTENSITIES = "foreground_intensity_properties_per_channel"
 
 
 def trainer_for(model: Model) -> str:
@@ -30,17 +29,16 @@ def trainer_for(model: Model) -> str:
 
 
 def plans_around(
-    path: Path, source: Mapping[str, Any], dataset_json: Mapping[str, Any], configuration: str
+    model: Model, path: Path, source: Mapping[str, Any], dataset_json: Mapping[str, Any], configuration: str
 ) -> dict[str, Any]:
     """The source plans with the model's network, patch, spacing and normalisation."""
-    model = load_model(path)
     _check_channels(model, dataset_json, path)
     theirs, plans = model.configuration.configuration, deepcopy(dict(source))
     own = configuration_of(plans, configuration)
     own = {key: value for key, value in own.items() if key not in ("inherits_from", "next_stage")}
     shared = [
         *_ORIENTATION,
-        *([_INTENSITIES] if "CTNormalization" in theirs["normalization_schemes"] else []),
+        *([INTENSITIES] if "CTNormalization" in theirs["normalization_schemes"] else []),
     ]
     if dataset_json["file_ending"] != model.description.dataset_json["file_ending"]:
         shared.remove("image_reader_writer")
@@ -99,9 +97,9 @@ def start_from(
 
 def _outputs(dataset_json: Mapping[str, Any]) -> list[tuple[str, bool]]:
     """The name of each label, and whether it is a region. Values differ between editions."""
-    labels = {name: value for name, value in dataset_json["labels"].items() if name != "ignore"}
-    has_regions = any(isinstance(value, Sequence) and len(value) > 1 for value in labels.values())
-    names = labels if has_regions else sorted(labels, key=lambda name: str(labels[name]).strip("[]").zfill(9))
+    labels = {name: values for name, values in labels_of(dataset_json).items() if name != "ignore"}
+    has_regions = any(len(values) > 1 for values in labels.values())
+    names = labels if has_regions else sorted(labels, key=labels.__getitem__)
     return [(name.casefold(), has_regions) for name in names]
 
 

@@ -4,6 +4,7 @@ import re
 from functools import cache
 
 from nnunet_gmln.errors import report_input_errors_plainly
+from nnunet_gmln.plans_templates.stock_patches import read_json_as_editors_save_it
 from nnunet_gmln.user_modules import load_modules
 
 BUDGETED_PREFIX = "nnUNetTrainerStock_of_"  # and then the name of any trainer that is not ours
@@ -12,6 +13,7 @@ BUDGETED_PREFIX = "nnUNetTrainerStock_of_"  # and then the name of any trainer t
 def find_trainer(name: str) -> type | None:
     """One of ours, or one in a module that the user has named. The start-up hook asks this."""
     report_input_errors_plainly()
+    read_json_as_editors_save_it()
     found = (getattr(module, name, None) for module in load_modules())
     return _ours(name) or next((trainer for trainer in found if isinstance(trainer, type)), None)
 

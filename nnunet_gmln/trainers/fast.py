@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from math import ceil, isfinite, prod
+from math import ceil, prod
 from pathlib import Path
 from time import monotonic, time
 from typing import Any, ClassVar
@@ -19,16 +19,17 @@ from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates import networks
 from nnunet_gmln.plans_templates.recipe import Recipe
-from nnunet_gmln.results.checkpoints import CHECKPOINT_FORMAT, OUR_KEY, read_checkpoint, with_plain_numbers
+from nnunet_gmln.results.checkpoints import OUR_KEY, read_checkpoint, with_plain_numbers
 from nnunet_gmln.results.fold import BEST_CHECKPOINT, FINAL_CHECKPOINT, LATEST_CHECKPOINT
 from nnunet_gmln.runtime import inference
 from nnunet_gmln.runtime.graphs import Replayed
 from nnunet_gmln.runtime.paths import requested_words
 from nnunet_gmln.runtime.setup import prepare_process
-from nnunet_gmln.trainers import ranks
+from nnunet_gmln.trainers import checkpointing, ranks
 from nnunet_gmln.trainers.background import BackgroundWriter
 from nnunet_gmln.trainers.data.augmentation import DeviceTransform
 from nnunet_gmln.trainers.data.cache import CaseCache
+from nnunet_gmln.trainers.data.dropout import drop_channels
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from nnunet_gmln.trainers.data.pipeline import SeededLoader, device_loaders
 from nnunet_gmln.trainers.losses import build_loss
@@ -40,6 +41,7 @@ from nnunet_gmln.trainers.step import Learner
 from nnunet_gmln.trainers.stepper import Stepper, on_host
 
 _STEPS_TO_SETTLE = Replayed.WARM_UP_CALLS + 2  # by then a step has taken the memory that it needs
+_DROPOUT_STREAM = 2  # of random numbers, after those of the two loaders
 
 
 class FastTrainer(SafeTrainer):
@@ -86,7 +88,11 @@ class FastTrainer(SafeTrainer):
     ) -> nn.Module:
         sizes = num_input_channels, num_output_channels
         network = networks.build_network(
-            cls.network_name, configuration_manager, *sizes, deep_supervision=enable_deep_supervision
+            cls.network_name,
+            configuration_manager,
+            *sizes,
+            deep_supervision=enable_deep_supervision,
+            absent_channels=cls.recipe_for(plans_manager.plans).channel_dropout > 0,
         )
         inference.attach(network)  # for nnUNetv2_predict
         return network
@@ -99,6 +105,8 @@ class FastTrainer(SafeTrainer):
         self._set_batch_size_and_oversample()
         plans, configuration = self.plans_manager, self.configuration_manager
         self.num_input_channels = determine_num_input_channels(plans, configuration, self.dataset_json)
+        if self.recipe.channel_dropout and self.num_input_channels < 2:
+            raise InputError("channel_dropout needs a dataset with two channels or more.")
         sizes = self.num_input_channels, self.label_manager.num_segmentation_heads
         network = networks.build_as_a_trainer_does(
             self.build_network_architecture,
@@ -124,7 +132,6 @@ class FastTrainer(SafeTrainer):
         )
 
         self._stepper = Stepper(self.steps_to_come, self.print_to_log_file, self._free_memory)
-        self._progress = Progress() if self.recipe.seed is None else Progress(self.recipe.seed)
         self._background = BackgroundWriter()
         self._steps_since_start = self._peak = 0
 
@@ -229,17 +236,22 @@ class FastTrainer(SafeTrainer):
         began = monotonic()
         while len(self._progress.epoch_losses) + len(pending) < self.num_iterations_per_epoch:
             if pending and self.save_is_due() and self.local_rank == 0:
-                recorded, pending, count = recorded + self._record(pending, finished=False), [], len(pending)
-                self._save_within_epoch((monotonic() - began) / count)
-                began = monotonic()
+                recorded += self._record(pending, ends_the_epoch=False)
+                self._save_within_epoch((monotonic() - began) / len(pending))
+                pending, began = [], monotonic()
             if isinstance(self.lr_scheduler, Schedule):
                 self.lr_scheduler.set_step(self._step_index() + len(pending))
-            pending.append(self.train_step(next(self.dataloader_train)))
+            pending.append(self.train_step(self._training_batch(self._step_index() + len(pending))))
             self._after_a_step()
-        self.on_train_epoch_end(
-            recorded + self._record(pending, finished=self.current_epoch == self.num_epochs - 1)
-        )
+        self.on_train_epoch_end(recorded + self._record(pending, ends_the_epoch=True))
         self._progress.epoch_losses = []
+
+    def _training_batch(self, step: int) -> dict[str, Any]:
+        batch = next(self.dataloader_train)
+        if self.recipe.channel_dropout:  # here, so that it holds for every loader
+            random = np.random.default_rng([self._progress.seed, self.local_rank, _DROPOUT_STREAM, step])
+            drop_channels(batch["data"], self.recipe.channel_dropout, random)
+        return batch
 
     def _step_index(self) -> int:
         return int(self.current_epoch * self.num_iterations_per_epoch + len(self._progress.epoch_losses))
@@ -273,15 +285,9 @@ class FastTrainer(SafeTrainer):
         """A rank that tried a step again would fall out of step with the others."""
         return self._cache is not None and not self.is_ddp and self._cache.free_device_memory()
 
-    def _record(self, outputs: list[dict[str, Any]], *, finished: bool) -> list[dict[str, Any]]:
+    def _record(self, outputs: list[dict[str, Any]], *, ends_the_epoch: bool) -> list[dict[str, Any]]:
         outputs = on_host(outputs)
-        losses = [float(output["loss"]) for output in outputs]
-        skips = [bool(output.get("skipped")) or not isfinite(output["loss"]) for output in outputs]
-        self._progress.record(losses, skips)
-        if any(skips):
-            total = self._progress.skipped_steps
-            self.print_to_log_file(f"Skipped {sum(skips)} steps that were not finite ({total} in this run).")
-        self._progress.check_learning(finished=finished)
+        self._count_steps(outputs, ends_the_epoch=ends_the_epoch)
         return outputs
 
     def on_train_epoch_end(self, train_outputs: list[dict[str, Any]]) -> None:
@@ -362,40 +368,22 @@ class FastTrainer(SafeTrainer):
         self.current_epoch += 1
 
     def write_checkpoint(self, path: Path) -> None:
-        """Stock's checkpoint, with only tensors and plain values, and our progress beside it."""
-        finished_epochs = self.current_epoch + 1
-        ours = {"format": CHECKPOINT_FORMAT, "network": self.network_without_trainer()}
-        plain = {
-            "optimizer_state": self.optimizer.state_dict(),
-            "grad_scaler_state": self.grad_scaler and self.grad_scaler.state_dict(),
-            "logging": {
-                key: values[:finished_epochs] for key, values in self.logger.get_checkpoint().items()
-            },
-            "_best_ema": self._best_ema,
-            "current_epoch": finished_epochs,
-            "init_args": self.my_init_kwargs,
-            "trainer_name": type(self).__name__,
-            "inference_allowed_mirroring_axes": self.inference_allowed_mirroring_axes,
-            OUR_KEY: ours | {"progress": asdict(self._progress)},
-        }
-        self._background.save(
-            {"network_weights": self.network.state_dict(), **with_plain_numbers(plain)}, path
+        checkpoint = checkpointing.checkpoint_of(
+            self,
+            network=self.network_without_trainer(),
+            channel_dropout=self.recipe.channel_dropout,
+            progress=asdict(self._progress),
         )
+        self._background.save(checkpoint, path)
         if path.name == FINAL_CHECKPOINT:
             self._background.wait()  # stock deletes the latest checkpoint next
 
     def load_checkpoint(self, filename_or_checkpoint: str) -> None:
-        checkpoint = read_checkpoint(Path(filename_or_checkpoint), mapped=False)
-        self.network.load_state_dict(checkpoint["network_weights"])
-        self.optimizer.load_state_dict(checkpoint["optimizer_state"])
-        if checkpoint["grad_scaler_state"] and self.grad_scaler:
-            self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
-        self.logger.load_checkpoint(checkpoint["logging"])
-        self.current_epoch, self._best_ema = checkpoint["current_epoch"], checkpoint["_best_ema"]
-        self.inference_allowed_mirroring_axes = checkpoint["inference_allowed_mirroring_axes"]
+        checkpointing.restore(self, Path(filename_or_checkpoint))
 
     def after_loading(self, filename_or_checkpoint: str) -> None:
-        with suppress(
-            InputError, KeyError
-        ):  # a subclass that writes its own checkpoints starts the epoch anew
-            self._progress = Progress(**read_checkpoint(Path(filename_or_checkpoint))[OUR_KEY]["progress"])
+        # A subclass that writes its own checkpoints starts the epoch anew.
+        with suppress(InputError, KeyError):
+            ours = read_checkpoint(Path(filename_or_checkpoint), verified=False)[OUR_KEY]
+            self._progress = Progress(**ours["progress"])
+        self._progress.steps = self._step_index()  # which earlier releases did not store

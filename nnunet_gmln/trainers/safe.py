@@ -2,26 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import isfinite
 from pathlib import Path
 from statistics import median
 from time import monotonic
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
+from nnunet_gmln.brats.splits import stored_splits
 from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError, report_input_errors_plainly
 from nnunet_gmln.files import atomic
 from nnunet_gmln.plans_templates.networks import FROM_PLANS
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY, Recipe, training_settings
 from nnunet_gmln.results import pretrained, safeguards
+from nnunet_gmln.results.basis import Basis, labels_of, setup_of
 from nnunet_gmln.results.checkpoints import allowing_numpy_numbers
 from nnunet_gmln.results.fold import LATEST_CHECKPOINT, Fold
 from nnunet_gmln.results.folder import RunFolder
 from nnunet_gmln.results.loading import load_model
+from nnunet_gmln.results.training_data import TrainingData
 from nnunet_gmln.runtime.hardware import device_name, peak_memory
 from nnunet_gmln.trainers import pretrained_option
+from nnunet_gmln.trainers.progress import Progress
 from nnunet_gmln.trainers.subclassing import TrainerType, overrides
 
 _DEFAULT_DEVICE = torch.device("cuda")
@@ -63,6 +69,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
     ) -> None:
         report_input_errors_plainly()
         self.check_usable(plans, configuration, device)
+        labels_of(dataset_json)  # refuses what nnU-Net would crash on
         self._given, self.recipe = self._given_settings(plans), self.recipe_for(plans)
         plans.setdefault("continue_training", False)
         super().__init__(plans, configuration, fold, dataset_json, device)
@@ -78,6 +85,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         self._pretrained: dict[str, Any] | None = None
         self._resumed = self._keeps_its_rates = False
         self._last_save = monotonic()
+        self._progress = Progress()
 
     def after_construction(self) -> None:
         """Runs when every subclass's `__init__` has."""
@@ -132,16 +140,27 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         network = getattr(self.network, "module", self.network)
         return getattr(network, "_orig_mod", network)
 
+    @property
+    def _preprocessing(self) -> str:
+        dataset, plans = self.plans_manager.dataset_name[7:10], self.plans_manager.plans_name
+        return f"nnUNetv2_preprocess -d {dataset} -c {self.configuration_name} -plans_name {plans}"
+
+    @property
+    def _data(self) -> TrainingData:
+        return TrainingData.named(self.plans_manager.dataset_name)
+
+    def _current_basis(self) -> Basis:
+        setup = setup_of(self.plans_manager.plans, self.configuration_name, self.dataset_json)
+        return self._data.basis(setup, dict(zip(("train", "val"), self.do_split(), strict=True)))
+
     def initialize(self) -> None:
         if not Path(self.preprocessed_dataset_folder).is_dir():
-            dataset, plans = self.plans_manager.dataset_name[7:10], self.plans_manager.plans_name
-            raise InputError(
-                f"{self.preprocessed_dataset_folder} does not exist. Run "
-                f"nnUNetv2_preprocess -d {dataset} -c {self.configuration_name} -plans_name {plans}"
-            )
+            raise InputError(f"{self.preprocessed_dataset_folder} does not exist. Run {self._preprocessing}")
+        stored_splits(Path(self.preprocessed_dataset_folder_base))  # refuses a file of another form
         self._count_steps_per_epoch()
-        if self._follow_attributes().seed is not None:
-            torch.manual_seed(self.recipe.seed)
+        if (seed := self._follow_attributes().seed) is not None:
+            torch.manual_seed(seed)
+            self._progress = Progress(seed)
         self.build_parts()
         pretrained_option.take_over(self.network, self._start_from)
 
@@ -241,11 +260,15 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
     def _claim_fold(self) -> None:
         self._fold_lock = self._fold.lock()
         safeguards.remove_cut_writes(self._fold)
+        basis = self._current_basis()
         if not self._resumed:
-            plans = self.plans_manager.plans
-            safeguards.check_plans_unchanged(self._fold, plans, self.configuration_name, resuming=False)
+            self._data.check_preprocessed(Path(self.preprocessed_dataset_folder), self._preprocessing)
+            safeguards.check_setup_unchanged(self._fold, basis.setup, resuming=False)
             if earlier := safeguards.move_earlier_results(self._fold, log=Path(self.log_file)):
                 self.print_to_log_file(f"Earlier results of this fold were moved to {earlier}.")
+            for finding in safeguards.outdated_neighbours(self._fold, self._data):
+                self.print_to_log_file(f"Warning: {finding}. Train it anew for a valid cross-validation.")
+        self._fold.write_basis(basis)
 
     def _resume(self, load: Callable[[Any], None], filename_or_checkpoint: Any) -> None:
         """Loading a checkpoint of this fold makes this run its continuation."""
@@ -256,12 +279,14 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
                 setattr(self, _ATTRIBUTES[key], saved["settings"][key])
         if not self.was_initialized:
             self.initialize()
-        safeguards.check_plans_unchanged(
-            self._fold, self.plans_manager.plans, self.configuration_name, resuming=True
-        )
+        safeguards.check_resumable(self._fold, self._current_basis())
         now = self._follow_attributes().model_dump() if saved.get("format") == 1 else self.settings_as_run()
         safeguards.check_recipe_unchanged(self._fold, now)
         self._resumed, self._pretrained = True, saved.get("pretrained")
+        if isinstance(wanted := filename_or_checkpoint, str):
+            filename_or_checkpoint = str(safeguards.checkpoint_to_resume(Path(wanted)))
+            if Path(filename_or_checkpoint) != Path(wanted):
+                self.print_to_log_file(f"{wanted} is damaged. Continuing from {filename_or_checkpoint}.")
         with allowing_numpy_numbers():
             load(filename_or_checkpoint)
         self.after_loading(filename_or_checkpoint)
@@ -281,6 +306,26 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
 
     def save_is_due(self) -> bool:
         return monotonic() - self._last_save >= self.seconds_between_saves
+
+    def _count_steps(self, outputs: list[dict[str, Any]], *, ends_the_epoch: bool = True) -> None:
+        losses = [float(np.mean(output["loss"])) for output in outputs]
+        skips = [
+            bool(output.get("skipped")) or not isfinite(loss)
+            for output, loss in zip(outputs, losses, strict=True)
+        ]
+        self._progress.record(losses, skips)
+        if any(skips):
+            total = self._progress.skipped_steps
+            self.print_to_log_file(f"{sum(skips)} steps were not finite ({total} in this run).")
+        self._progress.check_learning(
+            finished=ends_the_epoch and self.current_epoch == self.num_epochs - 1,
+            scales_its_loss=self.grad_scaler is not None,
+        )
+
+    def on_train_epoch_end(self, train_outputs: list[dict[str, Any]]) -> None:
+        self._count_steps(train_outputs)
+        self._progress.epoch_losses = []
+        super().on_train_epoch_end(train_outputs)
 
     def on_epoch_end(self) -> None:
         self.save_every = 1 if self.save_is_due() or self.current_epoch == 0 else self.num_epochs

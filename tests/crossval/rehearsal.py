@@ -32,13 +32,16 @@ class Rehearsal:
         shutil.copy(Path(__file__).with_name("fake_nnunet.py"), self.control)
         (self.control / "events").touch()
 
-        raw = root / "nnUNet_raw" / DATASET
+        raw = self.raw = root / "nnUNet_raw" / DATASET
         (raw / "labelsTr").mkdir(parents=True)
         (raw / "dataset.json").write_text(json.dumps({"file_ending": ".nii.gz"}))
         for patient in range(5):
             for scan in range(2):
                 (raw / "labelsTr" / f"BraTS-GLI-{patient:05d}-{scan:03d}.nii.gz").touch()
-        variables = {"FAKE_CONTROL": str(self.control), "PYTHONPATH": str(self.control)}
+        variables = {
+            "FAKE_CONTROL": str(self.control),
+            "PYTHONPATH": os.pathsep.join([str(self.control), str(Path(__file__).parents[2])]),
+        }
         for name, value in (workspace.environment_for(root) | variables).items():
             monkeypatch.setenv(name, value)
 

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shlex
 import signal
@@ -106,7 +107,7 @@ def test_settings_in_the_source_plans_reach_only_the_trainers_that_take_them(reh
         "nnunet_gmln": {"training": {"epochs": 7, "optimizer": "adam"}},
     }
     (rehearsal.preprocessed / "mine.json").write_text(json.dumps(plans))
-    stock, gmln, _ = Study.design(DATASET, plans="mine").entries
+    stock, _, gmln, _ = Study.design(DATASET, plans="mine").entries
     assert (stock.trainer, stock.settings) == ("nnUNetTrainerStock_7epochs", {}) and stock.plans != "mine"
     assert (gmln.trainer, gmln.settings) == ("nnUNetTrainerGMLN_7epochs", {"optimizer": "adam"})
 
@@ -146,7 +147,7 @@ def test_dry_run_prints_stock_commands_and_writes_nothing(rehearsal):
     before = set(rehearsal.root.rglob("*"))
     first, *trainings = map(shlex.split, rehearsal.run("--dry-run", "--epochs", "7").splitlines())
     assert first[:3] == ["nnUNetv2_plan_and_preprocess", "-d", "3"]
-    assert len(trainings) == 15
+    assert len(trainings) == 20
     assert shlex.join(trainings[0]) == (
         f"nnUNetv2_train {DATASET} 3d_fullres 0 -tr nnUNetTrainerStock_7epochs -p nnUNetPlans --npz --c -device cpu"
     )
@@ -157,17 +158,57 @@ def test_a_failure_stops_no_other_fold_and_a_rerun_does_the_rest(rehearsal):
     failing = rehearsal.flag("fail_nnUNetTrainerGMLN")
     output = rehearsal.run("--folds", "0", status=1)
     assert "gmln fold 0: failed: CUDA out of memory" in output
-    assert len(rehearsal.epochs()) == 2
+    assert len(rehearsal.epochs()) == 3
     failing.unlink()
-    assert "1 of 3 folds to train" in rehearsal.run("--folds", "0")
-    assert list(rehearsal.epochs().values()) == [ONCE] * 3
+    assert "1 of 4 folds to train" in rehearsal.run("--folds", "0")
+    assert list(rehearsal.epochs().values()) == [ONCE] * 4
     assert len(rehearsal.events("command")) == 1
 
     splits_file = rehearsal.preprocessed / "splits_final.json"
     splits = json.loads(splits_file.read_text())
     assert all(len({case[:-4] for case in fold["val"]}) == 1 for fold in splits)  # by patient
     splits_file.write_text(json.dumps(splits[::-1]))
-    assert "other cases" in rehearsal.run("--folds", "0", status=1)
+    assert "other validation cases" in rehearsal.run("--folds", "0", status=1)
+
+
+def test_a_corrected_label_is_preprocessed_again_and_its_folds_are_redone(rehearsal):
+    rehearsal.run(*ONE_FOLD)
+    split = json.loads((rehearsal.preprocessed / "splits_final.json").read_text())[0]
+    trained, validated = (
+        rehearsal.raw / "labelsTr" / f"{split[side][0]}.nii.gz" for side in ("train", "val")
+    )
+    trained.write_bytes(gzip.compress(b""))  # the same content
+    assert "0 of 1 folds to train" in rehearsal.run(*ONE_FOLD)
+
+    validated.write_bytes(b"corrected")
+    assert "stock fold 0 will be validated again" in rehearsal.run(*ONE_FOLD)
+    assert (rehearsal.preprocessed / "gt_segmentations" / validated.name).read_bytes() == b"corrected"
+    assert list(rehearsal.epochs().values()) == [ONCE] and len(rehearsal.events("command")) == 2
+
+    trained.write_bytes(b"corrected")
+    (basis,) = rehearsal.results.glob("*/fold_0/basis.json")
+    for _ in ("with its record", "as an earlier release left it"):
+        with pytest.raises(InputError, match=rf"labels of training cases \({split['train'][0]}\)\n.*--redo"):
+            Study.design(DATASET, contenders=["stock"], folds=[0]).review(print)
+        basis.unlink(missing_ok=True)
+    assert "1 of 1 folds to train" in rehearsal.run(*ONE_FOLD, "--redo")
+    assert list(rehearsal.epochs().values()) == [ONCE * 2] and len(rehearsal.events("command")) == 3
+    assert len(list(rehearsal.results.glob("*/earlier/fold_0_*/checkpoint_final.pth"))) == 1
+
+
+def test_stocks_own_trainer_is_held_to_its_plans_and_channels(rehearsal):
+    rehearsal.run(*ONE_FOLD)
+    plans_file = rehearsal.preprocessed / "nnUNetPlans.json"
+    plans = json.loads(plans_file.read_text())
+    plans["configurations"]["3d_fullres"]["spacing"] = [2, 2, 2]
+    plans_file.write_text(json.dumps(plans), encoding="utf-8-sig")
+    study = Study.design(DATASET, contenders=["stock"], folds=[1])
+    for start in (lambda: study.prepare(print), lambda: study.jobs[0].start({})):
+        with pytest.raises(InputError, match=r"spacing changed .*fold_0"):
+            start()
+    (rehearsal.raw / "dataset.json").write_text('{"file_ending": ".nii.gz", "channel_names": {"0": "T2"}}')
+    with pytest.raises(InputError, match=r"channels in .* changed since the dataset was planned"):
+        study.review(print)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -200,7 +241,7 @@ def test_two_commands_share_the_folds(rehearsal):
     read_until(second, "stock fold 0: held by another process")
     hold.unlink()
     finish(first), finish(second)
-    assert list(rehearsal.epochs().values()) == [ONCE] * 3
+    assert list(rehearsal.epochs().values()) == [ONCE] * 4
 
 
 def test_folds_are_spread_over_the_gpus_and_a_cut_checkpoint_is_passed_over(rehearsal, monkeypatch):

@@ -19,14 +19,10 @@ from nnunet_gmln.errors import InputError
 from nnunet_gmln.plans_templates.plans_file import read_plans
 from nnunet_gmln.results.checkpoints import read_checkpoint
 from nnunet_gmln.results.fold import Fold
-from nnunet_gmln.trainers import fast
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from tests.lab import CPU
 
-
-@pytest.fixture(autouse=True)
-def without_plots(monkeypatch):
-    monkeypatch.setattr(fast, "plot_progress", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("without_plots")
 
 
 def trained(trainer, *, resume=False):

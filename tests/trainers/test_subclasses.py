@@ -21,15 +21,13 @@ from nnunet_gmln.plans_templates.plans_file import read_plans
 from nnunet_gmln.results.fold import Fold
 from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.results.model import Model
-from nnunet_gmln.trainers import fast, nnUNetTrainerHMNet
+from nnunet_gmln.trainers import nnUNetTrainerHMNet
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from nnunet_gmln.trainers.named import any_trainer
+from tests.lab import rewrite_checkpoint, rewrite_json
 from tests.trainers.test_runs import log_of, trained
 
-
-@pytest.fixture(autouse=True)
-def without_plots(monkeypatch):
-    monkeypatch.setattr(fast, "plot_progress", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("without_plots")
 
 
 def recipe_of(trainer):
@@ -264,9 +262,12 @@ def test_plans_for_fine_tuning_take_the_models_spacing_and_network(scratch_lab, 
     )
     assert "nnUNetv2_preprocess" not in said and run.configuration_manager.patch_size == [16] * 3
 
-    theirs = json.loads((model / "plans.json").read_text())
-    theirs["configurations"]["3d_fullres"] |= {"spacing": [5.0] * 3, "use_mask_for_norm": [False] * 4}
-    (model / "plans.json").write_text(json.dumps(theirs))
+    def coarsen(planned):
+        planned["configurations"]["3d_fullres"] |= {"spacing": [5.0] * 3, "use_mask_for_norm": [False] * 4}
+
+    rewrite_json(model / "plans.json", coarsen)
+    for final in model.glob("fold_*/checkpoint_final.pth"):
+        rewrite_checkpoint(final, lambda checkpoint: coarsen(checkpoint["init_args"]["plans"]))
     finer, said = plans("finer")
     planned = finer["configurations"]["3d_fullres"]
     assert (planned["spacing"], planned["use_mask_for_norm"]) == ([5.0] * 3, [False] * 4)
