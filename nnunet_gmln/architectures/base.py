@@ -32,6 +32,11 @@ def check_sizes(
         )
 
 
+def with_infinity_for_nan(logits: Tensor) -> Tensor:
+    """nnU-Net's predictor stops at an infinite logit, but takes NaN for background."""
+    return logits.nan_to_num(nan=inf, posinf=inf, neginf=inf)
+
+
 class Decoder(nn.Module):
     """Turns the encoder's features into logits [B, D, H, W, classes], one tensor a head, finest first.
 
@@ -105,8 +110,7 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
         is_recorded = x.is_cuda and torch.cuda.is_current_stream_capturing()
         with nullcontext() if is_recorded or x.is_meta else self._weight_cache.following(self):
             logits = self._logits(x)
-        # nnU-Net's predictor stops at an infinite logit, but takes NaN for background.
-        return [head.nan_to_num(nan=inf, posinf=inf, neginf=inf) for head in logits]
+        return [with_infinity_for_nan(head) for head in logits]
 
     def compute_conv_feature_map_size(self, input_size: Sequence[int]) -> int:
         """The values that convolutions and matrix products write for one sample."""

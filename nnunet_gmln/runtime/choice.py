@@ -198,9 +198,8 @@ class Search:
         self._verdict.record(path, outcome)
 
     def _stored_paths(self) -> list[RunPath]:
-        paths = (SINGLE.with_words(name.split(",")) for name in self._verdict.outcomes)
         usable = {self._workload.plain.precision, "fp32", *(prospect.word for prospect in self._prospects())}
-        return [path for path in paths if usable.issuperset(path.words)]
+        return [path for path in self._verdict.outcomes if usable.issuperset(path.words)]
 
     def _ranking(self, paths: Sequence[RunPath]) -> list[RunPath]:
         """Ends with the plain path, or with single precision if the plain one is known to be wrong."""

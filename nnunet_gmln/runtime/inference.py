@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnunet_gmln.architectures.base import with_infinity_for_nan
 from nnunet_gmln.runtime.allocator import limit_heap
 from nnunet_gmln.runtime.choice import Report, choose
 from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
@@ -62,12 +63,14 @@ class Inference:
         with on_device(images.device):
             if not self._is_exact:
                 logits = self._on_the_chosen_path(Tiles(network, images))
-                if self.dtype == torch.float32 or logits.isfinite().all():
+                if logits.sum().isfinite():
                     return logits
+                if self.dtype == torch.float32:
+                    return with_infinity_for_nan(logits)
                 self._say("overflow", "Tiles that overflow in half precision are done again in fp32.")
             logits = torch.cat([_Forward(SINGLE)(network, tile[None]) for tile in images])
             limit_heap()
-            return logits
+            return with_infinity_for_nan(logits)
 
     def _on_the_chosen_path(self, tiles: "Tiles") -> Tensor:
         runner = self._runner_for(tiles)
@@ -146,8 +149,7 @@ def _own_forward(network: nn.Module) -> Callable[[Tensor], Any]:
 
 
 def _call(forward: Callable[[Tensor], Tensor], images: Tensor) -> Sequence[Tensor]:
-    # nnU-Net's predictor stops at an infinite logit, but takes NaN for background.
-    return [forward(images).float().nan_to_num(nan=torch.inf, posinf=torch.inf, neginf=torch.inf)]
+    return [forward(images).float()]
 
 
 class _AttachedForward:

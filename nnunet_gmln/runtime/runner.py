@@ -64,6 +64,6 @@ class Runner(Generic[Running]):
         advice = f"Remove graphs from {VARIABLE}"
         if self._verdict is not None:
             advice = "Run the command again (to resume training, with --c)"
-            for name in [name for name in self._verdict.outcomes if "graphs" in name]:
-                self._verdict.record(RunPath().with_words(name.split(",")), Outcome(problem=str(error)[:300]))
+            for path in [path for path in self._verdict.outcomes if path.graphs]:
+                self._verdict.record(path, Outcome(problem=str(error)[:300]))
         return InputError(f"{error} This process cannot go on safely. {advice}, and it will do without.")

@@ -43,24 +43,25 @@ _OUTCOMES = TypeAdapter(dict[str, Outcome])
 
 
 class Verdict:
-    """The outcomes of one workload, by the path's name. Where nothing can be stored, they last as long as this."""
+    """The outcomes of one workload, by path. Where nothing can be stored, they last as long as this."""
 
     def __init__(self, workload: Workload) -> None:
         identity = json.dumps([_machine(workload.device), workload.identity()])
         folder = cache_folder()
         self._file = folder and folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.json"
-        self.outcomes: dict[str, Outcome] = {}
+        self.outcomes: dict[RunPath, Outcome] = {}
         self._read()
 
     def get(self, path: RunPath) -> Outcome | None:
-        return self.outcomes.get(str(path))
+        return self.outcomes.get(path)
 
     def record(self, path: RunPath, outcome: Outcome) -> None:
         self._read()
-        self.outcomes[str(path)] = outcome
+        self.outcomes[path] = outcome
         if self._file is not None:
+            by_name = {str(path): outcome for path, outcome in self.outcomes.items()}
             with suppress(OSError):
-                write_text(self._file, _OUTCOMES.dump_json(self.outcomes, indent=2).decode())
+                write_text(self._file, _OUTCOMES.dump_json(by_name, indent=2).decode())
 
     @contextmanager
     def locked(self, patience: float) -> Iterator[None]:
@@ -84,8 +85,9 @@ class Verdict:
     def _read(self) -> None:
         if self._file is not None:
             with suppress(OSError, ValueError):
-                stored = _OUTCOMES.validate_json(self._file.read_bytes())
-                self.outcomes |= {name: outcome for name, outcome in stored.items() if outcome.is_current}
+                for name, outcome in _OUTCOMES.validate_json(self._file.read_bytes()).items():
+                    if outcome.is_current:
+                        self.outcomes[RunPath().with_words(name.split(","))] = outcome
 
 
 def cache_folder() -> Path | None:
