@@ -1,8 +1,9 @@
 """The mean logits of all folds, mirrors and tiles. The folds stay on the device."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from math import prod
 
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.presets import Preset
-from nnunet_gmln.prediction.rounding import is_too_close_to_call
-from nnunet_gmln.prediction.tiles import Box, Tiling
+from nnunet_gmln.prediction.rounding import Rounds
+from nnunet_gmln.prediction.tiles import TiledCase, Tiling
 from nnunet_gmln.results.model import Model
 from nnunet_gmln.runtime.choice import Report
 from nnunet_gmln.runtime.inference import Inference, detach
 
 Progress = Callable[[int, int], None]  # network passes done, and their total, for one case
+Count = Callable[[int], None]
+Axes = tuple[int, ...]
 
 _CERTAIN_LOGIT = 20.0
 _CPU_BATCH_VOXELS = 64**3  # beyond this a batch saves no time on a CPU
@@ -62,68 +65,73 @@ class Ensemble:
         """
         tiling = Tiling(tuple(image.shape[1:]), self._patch)
         boxes = tiling.fewest_boxes(inside) if self._preset.fewest_tiles else tiling.all_boxes()
-        self._inference.expect(cases * len(boxes) * len(self._networks) * len(self._mirrors))
-        output = self._mean_logits(image, tiling, boxes, progress)
-        dtype = self._inference.dtype
-        if dtype != torch.float32 and is_too_close_to_call(
-            output.logits.flatten(1)[:, inside.flatten()], dtype, has_regions=self._has_regions
-        ):
-            with self._inference.in_single_precision(
-                "A mask that half precision could change is made again in fp32."
-            ):
-                output = self._mean_logits(image, tiling, boxes, None)
+        passes = len(boxes) * len(self._networks) * len(self._mirrors)
+        # A single case may turn out to need single precision, and then no trial would pay.
+        first_round = len(boxes) * self._batch_size() if cases == 1 else 0
+        self._inference.expect(cases * passes, before_a_trial=first_round)
+
+        def on(place: torch.device) -> EnsembleOutput:
+            done = 0
+
+            def count(batch: int) -> None:
+                nonlocal done
+                done += batch
+                if progress is not None and done <= passes:
+                    progress(done, passes)
+
+            case = TiledCase(tiling, boxes, image.to(place), self._background.to(place))
+            return self._average(case, inside.to(place), count)
+
+        output = None
+        with suppress(torch.OutOfMemoryError):
+            output = on(self._device)
+        output = output or on(torch.device("cpu"))
         if not output.logits.isfinite().all():
             raise InputError(
                 "the network's output is not finite; the model's weights or this scan are damaged"
             )
         return output
 
-    def _mean_logits(
-        self, image: Tensor, tiling: Tiling, boxes: list[Box], progress: Progress | None
-    ) -> EnsembleOutput:
-        with suppress(torch.OutOfMemoryError):
-            return self._accumulate(image, tiling, boxes, self._device, progress)
-        return self._accumulate(image, tiling, boxes, torch.device("cpu"), progress)
+    def _average(self, case: TiledCase, inside: Tensor, count: Count) -> EnsembleOutput:
+        size = self._batch_size()
+        batches = [self._mirrors[first : first + size] for first in range(0, len(self._mirrors), size)]
+        rounds = Rounds(len(self._networks), len(batches), inside, has_regions=self._has_regions)
+        votes, rounded = torch.zeros_like(inside, dtype=torch.int16), []
+        for fold, network in enumerate(self._networks):
+            own = inside.new_zeros((), dtype=torch.float32)
+            for mirrors in batches:
+                predict = partial(self._mean_over_mirrors, network, mirrors, count)
+                with nullcontext() if rounds.can_bear(fold, self._inference.dtype) else self._exactly():
+                    logits = case.blend(predict)
+                    dtype = self._inference.dtype
+                rounds.add(logits, fold, dtype)
+                rounded += [(fold, predict)] if dtype != torch.float32 else []
+                own = logits.add_(own)
+            votes += own.amax(0) > (0 if self._has_regions else own[0])
+        if rounds.is_too_close_to_call():
+            rounds.forget_half_precision(len(rounded))
+            with self._exactly():
+                for fold, predict in rounded:
+                    rounds.add(case.blend(predict), fold, torch.float32)
+        return EnsembleOutput(rounds.mean().cpu(), _pooled_dice(votes, len(self._networks)))
 
-    def _accumulate(
-        self, image: Tensor, tiling: Tiling, boxes: list[Box], place: torch.device, progress: Progress | None
-    ) -> EnsembleOutput:
-        image, weights = tiling.pad(image.to(place)), tiling.weights(place)
-        total, total_weight = (
-            image.new_zeros(self._outputs, *image.shape[1:]),
-            image.new_zeros(image.shape[1:]),
-        )
-        votes = torch.zeros_like(total_weight, dtype=torch.int16)
-        passes = len(self._networks) * len(self._mirrors)
-        done = 0
-
-        def count(batch: int) -> None:
-            nonlocal done
-            done += batch
-            if progress is not None:
-                progress(done, passes * len(boxes))
-
-        for box in boxes:
-            total_weight[box] += weights
-        for network in self._networks:
-            fold = torch.zeros_like(total)
-            for box in boxes:
-                summed = self._sum_over_mirrors(network, image[:, *box].to(self._device), count)
-                fold[:, *box].addcmul_(summed.to(place), weights)
-            votes += fold.amax(0) > (0 if self._has_regions else fold[0])
-            total += fold
-        mean = total.div_(total_weight * passes).where(total_weight > 0, self._background.to(place))
-        return EnsembleOutput(
-            tiling.crop(mean).cpu(), _pooled_dice(tiling.crop(votes[None]), len(self._networks))
+    def _exactly(self) -> AbstractContextManager[None]:
+        return self._inference.in_single_precision(
+            "Where half precision could change a mask, fp32 takes over."
         )
 
-    def _sum_over_mirrors(self, network: nn.Module, tile: Tensor, count: Callable[[int], None]) -> Tensor:
-        total, remaining = tile.new_zeros(self._outputs, *tile.shape[1:]), self._mirrors
+    def _batch_size(self) -> int:
+        """A power of two, so that all batches of mirrors are alike."""
+        fitting = max(1, min(self._largest_batch, self._batch_voxels // prod(self._patch)))
+        return 1 << (fitting.bit_length() - 1)
+
+    def _mean_over_mirrors(
+        self, network: nn.Module, mirrors: list[Axes], count: Count, tile: Tensor
+    ) -> Tensor:
+        tile = tile.to(self._device)
+        total, remaining = tile.new_zeros(self._outputs, *tile.shape[1:]), mirrors
         while remaining:
-            fitting = max(1, min(self._largest_batch, self._batch_voxels // prod(tile.shape[1:])))
-            batch = remaining[
-                : 1 << (fitting.bit_length() - 1)
-            ]  # a power of two, so that all batches are alike
+            batch = remaining[: self._batch_size()]
             try:
                 outputs = self._inference(network, torch.stack([tile.flip(axes) for axes in batch]))
             except torch.OutOfMemoryError:
@@ -132,7 +140,7 @@ class Ensemble:
                 self._largest_batch = len(batch) // 2
                 continue
             for axes, output in zip(batch, outputs, strict=True):
-                total += output.flip(axes)
+                total.add_(output.flip(axes), alpha=1 / len(mirrors))
             remaining = remaining[len(batch) :]
             count(len(batch))
         return total

@@ -1,10 +1,10 @@
 """Covers a preprocessed volume with tiles, at the places and with the weights that nnU-Net uses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress, product
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from nnunetv2.inference.sliding_window_prediction import compute_gaussian, compute_steps_for_sliding_window
 from scipy.optimize import LinearConstraint, milp
@@ -68,6 +68,24 @@ class Tiling:
         )
         return padded[:, *inside]
 
-    def weights(self, device: torch.device) -> Tensor:
-        """How much each voxel of a tile counts where tiles overlap."""
-        return compute_gaussian(self.tile, sigma_scale=1 / 8, value_scaling_factor=10, device=device).float()
+
+class TiledCase:
+    """An image under some of a tiling's boxes. What none of them covers gets the logits `background`."""
+
+    def __init__(self, tiling: Tiling, boxes: list[Box], image: Tensor, background: Tensor) -> None:
+        self._tiling, self._boxes, self._image = tiling, boxes, tiling.pad(image)
+        self._weights = compute_gaussian(
+            tiling.tile, sigma_scale=1 / 8, value_scaling_factor=10, device=image.device
+        ).float()
+        total_weight = image.new_zeros(self._image.shape[1:])
+        for box in boxes:
+            total_weight[box] += self._weights
+        self._background, self._is_bare = background, total_weight == 0
+        self._total_weight = total_weight.add_(self._is_bare)
+
+    def blend(self, predict: Callable[[Tensor], Tensor]) -> Tensor:
+        """The logits of the whole image, on its device, from those of each tile."""
+        logits = self._background.where(self._is_bare, 0)
+        for box in self._boxes:
+            logits[:, *box].addcmul_(predict(self._image[:, *box]).to(logits.device), self._weights)
+        return self._tiling.crop(logits.div_(self._total_weight))

@@ -59,15 +59,15 @@ class Choice:
     verdict: Verdict | None = None
 
 
-def choose(workload: Workload, calls: float, report: Report) -> Choice:
+def choose(workload: Workload, calls: float, report: Report, *, may_try: bool = True) -> Choice:
     """For a job of `calls` calls. Under torch.distributed, all ranks must call this together to train."""
     if (words := requested_words()) is not None:
         return _forced(workload, words)
     if not (workload.trains and dist.is_initialized()):
-        return Search(workload, calls, report).run()
+        return Search(workload, calls, report, may_try=may_try).run()
     # NCCL would give up on a rank that compiles.
     group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    choice = Search(workload, calls, report).run()
+    choice = Search(workload, calls, report, may_try=may_try).run()
     rankings: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(rankings, choice.paths, group)
     dist.destroy_process_group(group)
@@ -102,14 +102,16 @@ def _forced(workload: Workload, words: Sequence[str]) -> Choice:
 class Search:
     """Improves the plain path one word at a time, from stored outcomes and from trials that promise to pay.
 
-    With `anew`, every path is tried again.
+    With `anew`, every path is tried again. Without `may_try`, only stored outcomes count.
     """
 
-    def __init__(self, workload: Workload, calls: float, report: Report, *, anew: bool = False) -> None:
+    def __init__(
+        self, workload: Workload, calls: float, report: Report, *, anew: bool = False, may_try: bool = True
+    ) -> None:
         self._workload, self._calls, self._report, self._anew = workload, calls, report, anew
         self._verdict, self._trial = Verdict(workload), Trial(workload)
         self._cleanup = ExitStack()
-        self._may_try: bool | None = None  # None until the first trial is wanted
+        self._may_try = None if may_try else False  # None until the first trial is wanted
         self.tried: dict[RunPath, Outcome] = {}
 
     def run(self, only: Sequence[RunPath] = ()) -> Choice:
@@ -218,12 +220,11 @@ class Search:
     def _reason(self, best: RunPath) -> str:
         known = {path: outcome for path in self._stored_paths() if (outcome := self._outcome(path))}
         if not known:
-            hopeful = any(prospect.word != "compile" for prospect in self._prospects())
-            return (
-                "no faster path would repay its trial in a job this short"
-                if hopeful
-                else "it is the plain path"
-            )
+            if all(prospect.word == "compile" for prospect in self._prospects()):
+                return "it is the plain path"
+            if self._may_try is False:
+                return "no other path has been tried yet"
+            return "no faster path would repay its trial in a job this short"
         parts = ["it is the plain path"]
         if best in known and not known[best].problem:
             times = ", ".join(f"{path} {o.seconds:.3g} s" for path, o in known.items() if not o.problem)

@@ -33,22 +33,23 @@ class Inference:
         self._report = report
         self._runner: Runner[_Forward] | None = None
         self._shape: Hashable = None
-        self._tiles = self._chosen_until = 0
+        self._tiles = self._chosen_until = self._first_trial = 0
         self._expected = _FEWEST_TILES
         self._is_exact = False
         self._said: set[str] = set()
 
-    def expect(self, tiles: int) -> None:
-        """At least this many more tiles will come."""
-        self._expected = self._tiles + tiles
+    def expect(self, tiles: int, *, before_a_trial: int = 0) -> None:
+        """At least this many more tiles will come. During the first `before_a_trial`, no trial starts."""
+        self._expected, self._first_trial = self._tiles + tiles, self._tiles + before_a_trial
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._runner.path.dtype if self._runner else torch.float32
+        return self._runner.path.dtype if self._runner and not self._is_exact else torch.float32
 
     @contextmanager
     def in_single_precision(self, why: str) -> Iterator[None]:
-        self._say(why, why)
+        if self.dtype != torch.float32:
+            self._say(why, why)
         self._is_exact = True
         try:
             yield
@@ -83,11 +84,14 @@ class Inference:
         shape = workload.images.shape, workload.device
         if shape != self._shape:
             self._shape, self._runner = shape, None
-        if self._runner is None or max(self._tiles + 1, self._expected / 2) > self._chosen_until:
+        may_try = self._tiles >= self._first_trial
+        if self._runner is None or (
+            may_try and max(self._tiles + 1, self._expected / 2) > self._chosen_until
+        ):
             prepare_process(workload.device)
             remaining = max(self._expected - self._tiles, self._tiles, 1)
-            self._chosen_until = self._tiles + remaining
-            choice = choose(workload, remaining / len(workload.images), self._report)
+            self._chosen_until = self._tiles + remaining if may_try else 0
+            choice = choose(workload, remaining / len(workload.images), self._report, may_try=may_try)
             if self._runner is None or str(choice.paths[0]) not in self._said:
                 self._runner = Runner(choice, _Forward, self._report)
             self._say(str(choice.paths[0]), f"Prediction runs as {choice.paths[0]}: {choice.reason}.")

@@ -11,9 +11,10 @@ import torch
 
 from nnunet_gmln import trainers
 from nnunet_gmln.architectures import GMLN, HMNet
-from nnunet_gmln.prediction import ensemble, tiles
+from nnunet_gmln.prediction import tiles
 from nnunet_gmln.prediction.ensemble import Ensemble
 from nnunet_gmln.prediction.presets import preset_named
+from nnunet_gmln.prediction.rounding import Rounds
 from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.runtime.paths import VARIABLE
 from nnunet_gmln.trainers.data import loader
@@ -74,7 +75,7 @@ def test_no_step_of_the_trainer_waits(scratch_lab, monkeypatch, architecture, ca
 def test_the_predictor(lab, monkeypatch, architecture):
     real, log = load_model(lab.model()), []
     monkeypatch.setattr(tiles, "compute_gaussian", lambda size, device, **_: torch.empty(size, device=device))
-    monkeypatch.setattr(ensemble, "is_too_close_to_call", lambda *_, **__: False)  # it needs values
+    monkeypatch.setattr(Rounds, "is_too_close_to_call", lambda _: False)  # it needs values
     with fake_gpu(), Waits():
         network = on_the_gpu(architecture).eval()
         facts = {name: getattr(real, name) for name in ("configuration", "plans", "description")}
