@@ -99,13 +99,17 @@ def case_from_files(files: Mapping[str, Path], name: str | None = None) -> Case:
     Its name defaults to theirs.
     """
     cells = [(column_of(role) or names.standard_name(role), Path(path)) for role, path in files.items()]
-    scans = [path for column, path in cells if column not in (BRAIN_MASK, names.LABEL)]
+    scans = [Path(os.path.abspath(path)) for column, path in cells if column not in (BRAIN_MASK, names.LABEL)]
     if not scans:
         raise InputError("No scan was given. Name a file for each channel.")
-    first = Path(os.path.abspath(scans[0]))
-    parsed = names.parse(re.sub(r"_\d{4}$", "", names.stem(first)), list(files))
-    default = first.parent.name if is_dicom(first) else parsed.head or first.parent.name
-    return given_case(names.safe_name(name or default), cells)
+    return given_case(names.safe_name(name or _name_of(scans, list(files))), cells)
+
+
+def _name_of(scans: Sequence[Path], channels: Sequence[str]) -> str:
+    first = scans[0]
+    if first.is_dir() or is_dicom(first):
+        return Path(os.path.commonpath([path if path.is_dir() else path.parent for path in scans])).name
+    return names.parse(re.sub(r"_\d{4}$", "", names.stem(first)), channels).head or first.parent.name
 
 
 def _case(group: Group, name: str, patient: str | None, channels: Sequence[str], numbered: bool) -> Case:

@@ -1,12 +1,15 @@
-"""Sorts DICOM files into series, from their headers. Nothing that identifies a person leaves this module."""
+"""Sorts DICOM files into series, from their headers. What a series prints identifies no person."""
 
 import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+_SERIES_UID = re.compile(rb"\x20\0\x0e\0....([\d.]+)", re.DOTALL)  # its tag, type and length, and itself
+_HEADER_BYTES = 2**18
 _TAGS = {
     "series": "0020|000e",
     "study": "0020|000d",
@@ -27,10 +30,10 @@ class Series:
     number: str
     description: str
     has_contrast_agent: bool
-    # Digests, which only tell whether two series share the person, the day and the study.
+    # Only to compare series by: two digests, and the study's date.
     person: str = field(repr=False)
-    day: str = field(repr=False)
     study: str = field(repr=False)
+    day: str = field(repr=False)
 
     def __str__(self) -> str:
         title = " ".join(
@@ -42,7 +45,7 @@ class Series:
 def is_dicom(path: Path) -> bool:
     """By its content, as scanners write any name. Files with another type's ending are not opened."""
     if path.name.upper() == "DICOMDIR" or re.fullmatch(
-        r"\.(?!dcm|ima)[a-z]{2,4}", path.suffix, re.IGNORECASE
+        r"\.(?!dcm|ima|img|mr)[a-z]{2,4}", path.suffix, re.IGNORECASE
     ):
         return False
     try:
@@ -55,12 +58,24 @@ def is_dicom(path: Path) -> bool:
 
 
 def find_series(files: Iterable[Path]) -> list[Series]:
-    """The series in the DICOM files of one folder. Files without a readable image belong to none."""
-    found = defaultdict(list)
-    for path in sorted(files):
+    """The series in the DICOM files of one folder. A damaged file stays with its series, which then fails."""
+    members, headers, unreadable = defaultdict(list), {}, []
+    for path in files:
         if tags := _read_tags(path):
-            found[tags["series"], tags["number"], tags["id"], tags["name"]].append((path, tags))
-    return [_series(tuple(path for path, _ in members), members[0][1]) for members in found.values()]
+            key = tags["series"], tags["number"], tags["id"], tags["name"]
+            members[key].append(path)
+            headers[key] = tags
+        else:
+            unreadable.append(path)
+    by_uid = {key[0].encode(errors="replace"): paths for key, paths in members.items()}
+    for path in unreadable:
+        with suppress(OSError), path.open("rb") as file:
+            # Reports and annotations, which hold no image either, name their own series too.
+            uids = _SERIES_UID.findall(file.read(_HEADER_BYTES))
+            if len(uids) == 1 and uids[0] in by_uid:
+                by_uid[uids[0]].append(path)
+    found = (_series(tuple(sorted(paths)), headers[key]) for key, paths in members.items())
+    return sorted(found, key=lambda series: series.files[0])
 
 
 def _read_tags(path: Path) -> dict[str, str] | None:
@@ -84,9 +99,9 @@ def _series(files: tuple[Path, ...], tags: dict[str, str]) -> Series:
     personal = " ".join(tags[name] for name in ("id", "name", "birth", "date"))
     for word in re.findall(r"[A-Za-z\d]{3,}", personal):  # Descriptions are typed by hand.
         description = re.sub(rf"(?<![a-z\d]){word}(?![a-z\d])", "?", description, flags=re.IGNORECASE)
-    person, day, study = (
+    person, study = (
         hashlib.sha256(text.encode(errors="replace")).hexdigest()
-        for text in (f"{tags['id']} {tags['name']}", tags["date"], tags["study"] or str(files[0]))
+        for text in (f"{tags['id']} {tags['name']}", tags["study"] or str(files[0]))
     )
     agent = tags["agent"].lower() not in ("", "no", "none")
-    return Series(files, re.sub(r"\D", "", tags["number"]), description, agent, person, day, study)
+    return Series(files, re.sub(r"\D", "", tags["number"]), description, agent, person, study, tags["date"])

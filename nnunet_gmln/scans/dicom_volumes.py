@@ -37,7 +37,7 @@ def _open(path: Path) -> sitk.ImageFileReader:
     try:
         reader.ReadImageInformation()
     except RuntimeError:
-        raise InputError(f"{path.name} cannot be read; {_EXPORT_AGAIN}") from None
+        raise InputError(f"{path.name} is cut short or damaged; {_EXPORT_AGAIN}") from None
     if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1:
         raise InputError(f"{path.name} is not a grey-scale image")
     return reader
@@ -99,4 +99,4 @@ def _voxels(reader: sitk.ImageFileReader, path: Path) -> np.ndarray:
     try:
         return sitk.GetArrayFromImage(reader.Execute())
     except RuntimeError:
-        raise InputError(f"{path.name} is cut short, damaged or compressed in an unknown way") from None
+        raise InputError(f"{path.name} is damaged, or compressed in an unknown way") from None

@@ -5,9 +5,9 @@ import io
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 
 from nnunet_gmln.errors import InputError
@@ -28,6 +28,7 @@ _OR = " | "  # between the candidates in one cell
 _MAX_BYTES = 2**26
 
 _Row = tuple[int, list[str]]  # a line's number and its cells
+_SeriesIn = Callable[[Path], list[Series]]  # cached, as many series may share a folder
 
 
 def is_table(path: Path) -> bool:
@@ -59,10 +60,10 @@ def read_table(path: Path, channels: Sequence[str]) -> list[Case]:
     path = Path(os.path.abspath(path))
     columns, rows = _read_rows(path, channels)
     lines: dict[str, int] = {}
-    cases = []
+    cases, series_in = [], cache(_series_in)
     for line, cells in rows:
         try:
-            case = _read_case(columns, cells, path.parent)
+            case = _read_case(columns, cells, path.parent, series_in)
             if (first := lines.setdefault(names.case_key(case.name), line)) != line:
                 raise InputError(f"the case {case.name!r} is also in line {first}")
         except InputError as error:
@@ -80,8 +81,14 @@ def column_of(heading: str, channels: Sequence[str] = ()) -> str | None:
     return own.get(compact) or names.modality_of(compact) or next(special, None)
 
 
-def given_case(name: str, cells: Iterable[tuple[str, Path]], patient: str | None = None) -> Case:
+def given_case(
+    name: str,
+    cells: Iterable[tuple[str, Path]],
+    patient: str | None = None,
+    series_in: _SeriesIn | None = None,
+) -> Case:
     """A case from paths that the user chose, each with its column."""
+    series_in = series_in or cache(_series_in)
     channels, labels, masks, problems = defaultdict(list), [], [], []
     for column, path in cells:
         try:
@@ -90,7 +97,8 @@ def given_case(name: str, cells: Iterable[tuple[str, Path]], patient: str | None
             elif column == BRAIN_MASK:
                 masks.append(path)
             else:
-                channels[column].append(_source(path))
+                source = _source(path, series_in)
+                channels[column].append(source)
         except InputError as error:
             problems.append(f"{path}: {error}")
     sources = [source for candidates in channels.values() for source in candidates]
@@ -106,24 +114,21 @@ def _cell(source: Source) -> str:
     return str(source.path) if source.volume is None else f"{source.path}#{source.volume}"
 
 
-def _source(path: Path) -> Source:
+def _source(path: Path, series_in: _SeriesIn) -> Source:
     if (match := re.fullmatch(r"(.+)#(\d{1,4})", path.name)) and names.is_volume(match[1]):
         return Source(path.with_name(match[1]), int(match[2]))
     is_folder = os.path.isdir(path)
     if not is_folder and not is_dicom(path):
         return Source(path)
     folder = path if is_folder else path.parent
-    found = [
-        each for each in _series_in(folder, folder.stat().st_mtime_ns) if is_folder or path in each.files
-    ]
+    found = [series for series in series_in(folder) if is_folder or path in series.files]
     if len(found) != 1:
         fix = "; name any one file of the series instead" if found else ""
         raise InputError(f"holds {len(found)} readable DICOM series{fix}")
     return Source(found[0].files[0], series=found[0])
 
 
-@lru_cache(maxsize=1)  # A case's series often share a folder.
-def _series_in(folder: Path, _modified: int) -> list[Series]:
+def _series_in(folder: Path) -> list[Series]:
     return find_series(path for path in folder.iterdir() if not path.name.startswith(".") and is_dicom(path))
 
 
@@ -155,7 +160,9 @@ def _read_rows(path: Path, channels: Sequence[str]) -> tuple[list[str | None], l
     )
 
 
-def _read_case(columns: Sequence[str | None], cells: Sequence[str], folder: Path) -> Case:
+def _read_case(
+    columns: Sequence[str | None], cells: Sequence[str], folder: Path, series_in: _SeriesIn
+) -> Case:
     if any(cells[len(columns) :]):
         raise InputError("it has more cells than there are headings; put a path with a comma in quotes")
     row = {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
@@ -171,7 +178,7 @@ def _read_case(columns: Sequence[str | None], cells: Sequence[str], folder: Path
         if part.strip()
     ]
     name, patient = (_with_leading_zeros(text, [path for _, path in paths]) for text in (name, patient))
-    return given_case(name, paths, patient or None)
+    return given_case(name, paths, patient or None, series_in)
 
 
 def _with_leading_zeros(name: str, paths: Sequence[Path]) -> str:

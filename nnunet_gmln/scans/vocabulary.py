@@ -29,11 +29,11 @@ class Kind(Enum):
     CORRECTED = r"manual(ly)?|correct(ed|ions?)|expert|revised|refined|edited"
     AUTOMATIC = r"auto(mat(ed|ic))?|approx|initial"
     DERIVED = (
-        r"pred|predict(ed|ions?)|prob(s|seg)?|subtract(ion|ed)|diff|maps?|star|mip|synth(etic)?"
+        r"pred|predict(ed|ions?)|prob(s|seg)?|subtract(ion|ed)|diff|maps?|star|\*|mip|synth(etic)?"
         r"|loc|locali[sz]er|scout|survey|perf(usion)?|dce|dsc|dwi|dti|adc|swi"
     )
     CONTRAST = r"c|ce|gd|gad|gado|gadolinium|km|contrast|enhanced|post(contrast|gd|gad)?"
-    NEGATION = r"pre(contrast|gd|gad)?|no|non|none|wo|without|nativ|noncontrast"
+    NEGATION = r"pre(contrast|gd|gad)?|no|non|none|w/?o|without|nativ|noncontrast|ohne|sans"
     STRIPPED = r"bet|hdbet|ss|(skull)?strip(ped)?|masked|noskull"
     UNSTRIPPED = r"unstripped|raw|orig(inal)?"
     PROCESSED = (
@@ -59,7 +59,7 @@ _KINDS = [(kind, re.compile(kind.value)) for kind in Kind]
 _WORD = re.compile(
     r"""
       (?<=[-_ ])(?i:(?:to|in|on)[-_ ](?:t1|t2|flair|sri|mni|atlas)[^\W_]*)  # names a target, not the file
-    | (?i:(?:pre|post)[-_ ]?(?:op|treat|surg|rt)[^\W_]* | glistrboost)
+    | (?i:(?:pre|post)[-_ ]?(?:op|treat|surg|rt)[^\W_]* | glistrboost | w/o | \*)
     | (?i:tumou?r|lesion|brain)(?=(?i:mask|seg))
     | [^\W_]*?[a-z]{3}(?=[A-Z][a-z]{2})  # as in ManuallyCorrected
     | [^\W_]+

@@ -103,7 +103,7 @@ def _split_by_examination(group: Group) -> list[Group]:
     parts = [Group(group.scope, group.own_name, [each for each in group.findings if not each.source.series])]
     for number, person in enumerate(people, start=1):
         patient = names.joined(group.name, f"person{number}" * (len(people) > 1))
-        days = split(person, lambda pair: pair[1].day)
+        days = sorted(split(person, lambda pair: pair[1].day), key=lambda pairs: pairs[0][1].day)
         for visit, day in enumerate(days, start=1):
             name = names.joined(patient, f"visit{visit}" * (len(days) > 1))
             parts.append(Group(group.scope, name, [finding for finding, _ in day], patient))

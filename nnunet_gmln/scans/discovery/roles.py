@@ -160,11 +160,13 @@ class Reader:
 
     def _series_role(self, series: Series, alone: bool) -> str | None:
         """By the name of a folder that is the series' own, or else by its description."""
-        described = self._parse(series.description)
-        role = (self._scope(series.files[0].parent)[2] if alone else None) or described.role
-        if {role, described.role} == {"T1", "T1ce"} and described.role == "T1ce":
-            return None
-        if role == "T1" and series.has_contrast_agent and Kind.NEGATION not in described.kinds:
+        parsed = self._parse(series.description)
+        kinds = parsed.kinds | {word.kind for word in words_of(parsed.head)}  # A description names no case.
+        described = parsed.role and names.role_of(parsed.anchor, kinds)
+        role = (self._scope(series.files[0].parent)[2] if alone else None) or described
+        if role == "T1" and (
+            described == "T1ce" or (series.has_contrast_agent and Kind.NEGATION not in kinds)
+        ):
             return None
         return None if role == LABEL else role
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import SimpleITK as sitk
 from scipy import ndimage
+from scipy.special import rel_entr
 
 from nnunet_gmln.scans.alignment import Misalignment, misalignments
 from nnunet_gmln.scans.masks import dilate
@@ -15,6 +16,7 @@ from nnunet_gmln.scans.volumes import Volume
 
 _VOXEL_MM = 2.0
 _SKULL_VOXELS = 5  # The skull moves with the brain and has the strongest edges; the neck and the jaw do not.
+_CLEARLY_BETTER = 1.1
 _TURN = np.radians(30)
 
 
@@ -30,17 +32,34 @@ class Anchor:
     def motion_to(self, volume: Volume) -> tuple[sitk.Euler3DTransform, Misalignment | None]:
         """From the anchor's points to the volume's, with what is wrong if no start led to a good one."""
         coarse = _coarse(volume)
-        images = self._grid.image(self._voxels), coarse.grid.image(coarse.voxels)
         failures = []
         for start in self._starts(coarse):
-            motion = register(
-                *images, self._region, start, shrink_factors=(4, 2, 1), samples=10_000, iterations=80
-            )
-            moved = resample(coarse.voxels, coarse.grid, self._grid, motion)
+            motion, moved = self._register(coarse, start)
             if not (fault := self._fault(moved)):
-                return motion, None
+                return motion, Misalignment(1, flipped_axes=(2,)) if self._is_mirrored(moved) else None
             failures.append((motion, fault))
         return min(failures, key=lambda failure: (not failure[1].is_slight, failure[1].unrelated))
+
+    def _register(
+        self, moving: Volume, start: sitk.Euler3DTransform
+    ) -> tuple[sitk.Euler3DTransform, np.ndarray]:
+        images = self._grid.image(self._voxels), moving.grid.image(moving.voxels)
+        motion = register(
+            *images, self._region, start, shrink_factors=(4, 2, 1), samples=10_000, iterations=80
+        )
+        return motion, resample(moving.voxels, moving.grid, self._grid, motion)
+
+    def _is_mirrored(self, moved: np.ndarray) -> bool:
+        """A brain is so nearly symmetric that its mirror image registers too, only less well."""
+        centre = centre_of(self._inside, self._grid)
+        shift = np.subtract(centre_of(self._inside[..., ::-1], self._grid), centre)
+        start = sitk.Euler3DTransform(centre, 0, 0, 0, shift.tolist())
+        mirrored = self._register(Volume(moved[..., ::-1], self._grid), start)[1]
+        both = self._inside & (moved != 0) & (mirrored != 0)
+        as_given, as_mirrored = (
+            _mutual_information(self._voxels[both], each[both]) for each in (moved, mirrored)
+        )
+        return as_mirrored > _CLEARLY_BETTER * as_given
 
     def _starts(self, moving: Volume) -> Iterator[sitk.Euler3DTransform]:
         """As the headers say; then with the heads' centres together, and also turned about each axis."""
@@ -67,3 +86,8 @@ def _coarse(volume: Volume) -> Volume:
 def _head(voxels: np.ndarray) -> np.ndarray:
     tissue = voxels > voxels.min() + (voxels.mean() - voxels.min()) / 2
     return np.stack([ndimage.binary_fill_holes(axial) for axial in tissue])
+
+
+def _mutual_information(first: np.ndarray, second: np.ndarray) -> float:
+    joint = np.histogram2d(first, second, 32)[0] / max(1, first.size)
+    return float(rel_entr(joint, np.outer(joint.sum(axis=1), joint.sum(axis=0))).sum())

@@ -53,7 +53,7 @@ def prepare_raw(
     brain_mask: Path | None = None,
     trust: bool = False,
 ) -> RawScan:
-    """`given` holds those of `channels` that the case has. With `trust`, a failed registration is no error."""
+    """`given` holds those of `channels` that the case has. With `trust`, a failed registration is only flagged."""
     if brain_mask and not strip:
         raise InputError(f"{brain_mask}: the model was trained on whole heads, so it takes no brain mask")
     modalities = {index: modality_of(channels[index]) for index in sorted(given)}
@@ -75,11 +75,13 @@ def prepare_raw(
         stripping.check_brain(brain.voxels, source)
 
     motions: dict[int, sitk.Transform | None] = {order[0]: None}
-    registration = Anchor(anchor, brain)
+    registration, flags = Anchor(anchor, brain), []
     for index in order[1:]:
         motions[index], fault = registration.motion_to(volumes[index])
-        if fault and not (fault.is_slight or trust):  # The checks that follow flag what passes here.
-            raise InputError(f"{given[index][0]}: {_failure(channels[index], channels[order[0]], fault)}")
+        if fault:
+            flags.append(_failure(channels[index], channels[order[0]], fault))
+            if not (fault.is_slight or trust):
+                raise InputError(f"{given[index][0]}: {flags[-1]}")
 
     inside = None
     if brain:
@@ -94,7 +96,7 @@ def prepare_raw(
         for index in sorted(heads)
     }
     picture = Picture.of({channels[index]: head for index, head in heads.items()}, inside)
-    return RawScan(prepared, grid, template, _flags(volumes, channels), picture)
+    return RawScan(prepared, grid, template, (*flags, *_thick_slices(volumes, channels)), picture)
 
 
 def _as_floats(source: str, volume: Volume) -> Volume:
@@ -109,7 +111,7 @@ def _as_floats(source: str, volume: Volume) -> Volume:
 
 def _failure(channel: str, anchor: str, fault: Misalignment) -> str:
     if fault.flipped_axes:
-        cause = "it fits better when mirrored, so its header has the wrong orientation"
+        cause = "it fits better when mirrored, so one of their headers has the wrong orientation"
     elif fault.unrelated:
         cause = "they show the same anatomy in no position that was tried; is it this person's, and the right way up?"
     else:
@@ -117,7 +119,7 @@ def _failure(channel: str, anchor: str, fault: Misalignment) -> str:
     return f"{channel} could not be registered to {anchor}: {cause}"
 
 
-def _flags(volumes: Mapping[int, Volume], channels: Sequence[str]) -> tuple[str, ...]:
+def _thick_slices(volumes: Mapping[int, Volume], channels: Sequence[str]) -> tuple[str, ...]:
     coarsest = {channels[index]: max(volumes[index].grid.spacing) for index in sorted(volumes)}
     thick = [
         f"{name} {millimetres:.3g} mm" for name, millimetres in coarsest.items() if millimetres > _THICK_MM
