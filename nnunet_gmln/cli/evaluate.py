@@ -1,6 +1,7 @@
 """`nnunet-gmln evaluate`"""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
@@ -17,50 +18,67 @@ from nnunet_gmln.scans.names import is_volume, listed
 if TYPE_CHECKING:
     from nnunet_gmln.evaluation.folders import Evaluation
 
+REFERENCE_HELP = "A label file, a folder of them, a whole download, or a table of cases."
+ProtocolOption = Annotated[
+    str | None, typer.Option(help=f"One of {', '.join(PROTOCOLS)}. By default the edition's.")
+]
+DatasetJsonOption = Annotated[
+    Path | None, typer.Option(help="An nnU-Net dataset.json that declares the labels of both sides.")
+]
+OnlyPredictedOption = Annotated[
+    bool, typer.Option("--only-predicted", help="Score only the cases that have a prediction.")
+]
+TrustVoxelOrderOption = Annotated[
+    bool, typer.Option("--trust-voxel-order", help="Where the headers disagree, use the reference's.")
+]
+
 
 def command(
-    reference: Annotated[Path, typer.Argument(help="A label file, a folder of them, or a whole download.")],
+    reference: Annotated[Path, typer.Argument(help=REFERENCE_HELP)],
     prediction: Annotated[Path, typer.Argument(help="A predicted label file, or a folder of them.")],
     edition: EditionOption = None,
-    protocol: Annotated[
-        str | None, typer.Option(help=f"One of {', '.join(PROTOCOLS)}. By default the edition's.")
-    ] = None,
+    protocol: ProtocolOption = None,
     csv: Annotated[Path | None, typer.Option(help="Write a row for each case and region.")] = None,
     prediction_edition: Annotated[
         str | None, typer.Option(help="The edition whose label values the predictions use, if another.")
     ] = None,
-    dataset_json: Annotated[
-        Path | None, typer.Option(help="An nnU-Net dataset.json that declares the labels of both sides.")
-    ] = None,
+    dataset_json: DatasetJsonOption = None,
     relabel: RelabelOption = None,
-    only_predicted: Annotated[
-        bool, typer.Option("--only-predicted", help="Score only the cases that have a prediction.")
-    ] = False,
-    trust_voxel_order: Annotated[
-        bool, typer.Option("--trust-voxel-order", help="Where the headers disagree, use the reference's.")
-    ] = False,
+    only_predicted: OnlyPredictedOption = False,
+    trust_voxel_order: TrustVoxelOrderOption = False,
     workers: WorkersOption = None,
 ) -> None:
-    """Score predictions with the official BraTS metrics."""
+    """Score predictions by the rules of a BraTS challenge."""
     from nnunet_gmln.brats.labels import parse_relabel
-    from nnunet_gmln.evaluation.folders import evaluate
+    from nnunet_gmln.evaluation.folders import IncompleteEvaluation, evaluate
 
-    if csv and (csv.is_dir() or is_volume(csv.name)):
+    if csv and (
+        csv.is_dir() or is_volume(csv.name) or csv.resolve() in (reference.resolve(), prediction.resolve())
+    ):
         raise InputError(f"--csv takes the name of the table to write, such as scores.csv, not {csv}.")
-    with case_progress("Scoring") as progress:
-        evaluation = evaluate(
-            reference,
-            prediction,
-            edition=edition,
-            protocol=protocol,
-            prediction_edition=prediction_edition,
-            dataset_json=dataset_json,
-            relabel=parse_relabel(relabel),
-            only_predicted=only_predicted,
-            trust_voxel_order=trust_voxel_order,
-            workers=workers,
-            progress=progress,
-        )
+    try:
+        with case_progress("Scoring") as progress:
+            evaluation = evaluate(
+                reference,
+                prediction,
+                edition=edition,
+                protocol=protocol,
+                prediction_edition=prediction_edition,
+                dataset_json=dataset_json,
+                relabel=parse_relabel(relabel),
+                only_predicted=only_predicted,
+                trust_voxel_order=trust_voxel_order,
+                workers=workers,
+                progress=progress,
+            )
+    except IncompleteEvaluation as error:
+        if error.evaluation.scores:
+            _show(error.evaluation, csv)
+        raise
+    _show(evaluation, csv)
+
+
+def _show(evaluation: "Evaluation", csv: Path | None) -> None:
     _print_scope(evaluation)
     _print_summary(evaluation)
     if csv:
@@ -71,14 +89,11 @@ def command(
 def _print_scope(evaluation: "Evaluation") -> None:
     edition = f"; edition: {evaluation.edition.name}" if evaluation.edition else ""
     typer.echo(f"Protocol: {evaluation.protocol}{edition}; cases: {len(evaluation.scores)}")
-    for side in (evaluation.reference, evaluation.prediction):
-        changes = ", ".join(
-            f"{old} as {new}" for old, new in side.table.items() if old not in (new, side.convention.ignore)
-        )
-        typer.echo(
-            f"Labels of the {side.role}s: {side.convention.source}"
-            + (f", reading {changes}" if changes else "")
-        )
+    typer.echo(f"Labels of the references: {evaluation.rules.reference}")
+    notes = Counter(map(evaluation.noted.get, evaluation.scores))
+    for noted, count in notes.items():
+        share = f"{count}" if len(notes) > 1 else "the"
+        typer.echo(f"Labels of {share} predictions: {evaluation.rules.prediction.as_noted(noted)}")
     for lacking, cases in (
         ("prediction", evaluation.pairing.unpredicted),
         ("reference", evaluation.pairing.unreferenced),

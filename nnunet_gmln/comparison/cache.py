@@ -10,18 +10,18 @@ from typing import Any, Self
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import write_text
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 class Cache:
     """Saved also when the work is interrupted. Threads may share it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._version = path, [_FORMAT, version("nnunet-gmln")]
+    def __init__(self, output: Path) -> None:
+        self._path, self._version = output / ".cache.json", [_FORMAT, version("nnunet-gmln")]
         self._entries: dict[str, Any] = {}
         self._has_changed = False
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-            stored = json.loads(path.read_bytes())
+            stored = json.loads(self._path.read_bytes())
             self._entries = stored["entries"] if stored["version"] == self._version else {}
 
     def get(self, key: str, files: Iterable[Path], compute: Callable[[], Any]) -> Any:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 from statistics import fmean, median
 from typing import Any, Self
 
@@ -29,11 +28,12 @@ class FoldCost:
     device: str | None
     measured_seconds: Sequence[float]  # by crossval, of each validation case
     logged_seconds: Sequence[float]
+    cautions: Sequence[str]  # why its weights are doubtful
 
     @classmethod
     def of(cls, fold: Fold, cache: Cache) -> Self:
         path, key = fold.final_checkpoint, f"checkpoint/{fold.path.parent.name}/{fold.path.name}"
-        stored = cache.get(key, [path], lambda: _from_checkpoint(path)) if path.is_file() else {}
+        stored = cache.get(key, [path], lambda: _from_checkpoint(fold)) if path.is_file() else {}
         planned, per_epoch = fold.budget()
         epochs = stored.get("epochs") or planned
         return cls(
@@ -43,6 +43,7 @@ class FoldCost:
             *fold.cost(),
             fold.seconds_per_case(),
             logs.seconds_between_cases(fold),
+            [f"Fold {fold.name} {caution}" for caution in stored.get("cautions", ())],
         )
 
 
@@ -78,11 +79,11 @@ def count_parameters(weights: Mapping[str, Any]) -> int:
     return sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
 
 
-def _from_checkpoint(path: Path) -> dict[str, Any]:
-    from nnunet_gmln.results.checkpoints import read_checkpoint
+def _from_checkpoint(fold: Fold) -> dict[str, Any]:
+    from nnunet_gmln.results.checkpoints import cautions, read_checkpoint
 
     try:
-        checkpoint = read_checkpoint(path)
+        checkpoint = read_checkpoint(fold.final_checkpoint)
     except InputError:
         return {}  # The masks can still be scored.
     log = checkpoint.get("logging", {})
@@ -90,6 +91,7 @@ def _from_checkpoint(path: Path) -> dict[str, Any]:
     epochs = list(zip(*(log.get(key, ()) for key in keys), strict=False))
     return {
         "parameters": count_parameters(checkpoint["network_weights"]),
+        "cautions": cautions(checkpoint, fold),
         "epochs": checkpoint.get("current_epoch"),
         # Summing epochs leaves out the time that an interrupted run lay idle.
         "seconds": list(accumulate(float(end - start) for start, end, _ in epochs)),

@@ -1,64 +1,93 @@
-"""Scores every run and ensemble, a case at a time, so that each reference is read once."""
+"""Scores every set of masks, a case at a time, so that each reference is read once."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache as once
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from nnunet_gmln.comparison.cache import Cache
-from nnunet_gmln.comparison.ensembles import Ensemble
-from nnunet_gmln.comparison.runs import Run
-from nnunet_gmln.comparison.scorer import CANDIDATES, Outcomes, Scorer, by_candidate
+from nnunet_gmln.comparison.scorer import Outcomes, Scorer, by_candidate
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.evaluation.folders import describe_problems, problems_by_case
+from nnunet_gmln.evaluation.reading import sidecar_of
+from nnunet_gmln.evaluation.rules import blamed_on
+from nnunet_gmln.evaluation.scoring import Scores
 from nnunet_gmln.scans.parallel import Progress, map_cases
 
-Model = Run | Ensemble
 
-_ERRORS_SHOWN = 10
+@dataclass(frozen=True, eq=False)
+class MaskSet:
+    """The masks of one run, ensemble or folder."""
+
+    name: str
+    scorer: Scorer
+    cases: Collection[str]
+    files: Callable[[str], Sequence[Path]]  # of a case; it may have to write them
 
 
-def score_models(
-    models: Sequence[Model],
-    references: Mapping[str, Path],
-    scorer: Scorer,
+@dataclass(frozen=True)
+class Scored:
+    outcomes: Mapping[MaskSet, Mapping[str, Outcomes]]  # by case
+    spacings: Mapping[str, Sequence[float]]  # by case
+    problems: Mapping[str, str]  # by case; such a case is left out of every set, which keeps them paired
+
+    def plain(self, masks: MaskSet) -> dict[str, Scores]:
+        return {case: by_rule[0] for case, by_rule in self.outcomes[masks].items()}
+
+
+def score_all(
+    sets: Sequence[MaskSet],
+    references: Mapping[str, Sequence[Path]],
     cache: Cache,
-    ensembles_folder: Path,
     workers: int | None = None,
     progress: Progress | None = None,
-) -> dict[Model, dict[str, Outcomes]]:
-    rules = (scorer.protocol, scorer.labels.table, scorer.record and CANDIDATES)
-    digest = hashlib.sha256(repr(rules).encode()).hexdigest()[:12]
-    folds = {model: {case: fold for fold, cases in model.folds.items() for case in cases} for model in models}
+    problems: Mapping[str, str] | None = None,
+) -> Scored:
+    """`problems` are those of further cases, which are known beforehand."""
+    digests = {each: hashlib.sha256(each.scorer.identity.encode()).hexdigest()[:12] for each in sets}
 
-    def mask_of(model: Model, case: str) -> Path:
-        fold = folds[model][case]
-        if isinstance(model, Run):
-            return model.file(fold, case)
-        path, key = ensembles_folder / model.name / references[case].name, f"ensemble/{model.name}/{case}"
-        if not path.is_file():
-            cache.forget(key)
-        cache.get(key, model.probability_files(fold, case), partial(model.write_mask, fold, case, path))
-        return path
+    def score_case(case: str) -> tuple[str, dict[MaskSet, dict[str, Any]]]:
+        reference = once(partial(sets[0].scorer.rules.reference.read, references[case]))
 
-    def score_case(case: str) -> dict[Model, Outcomes]:
-        reference = once(partial(scorer.labels.read, [references[case]]))
-
-        def score(model: Model) -> Outcomes:
-            path = mask_of(model, case)
-            key = f"{digest}/{model.folder.path.name if isinstance(model, Run) else model.name}/{case}"
-            return by_candidate(
-                cache.get(key, [path, references[case]], lambda: scorer.score(path, reference()))
+        def score(masks: MaskSet) -> dict[str, Any]:
+            files = masks.files(case)
+            inputs = [*files, *references[case], *filter(None, [sidecar_of(files[0])])]
+            return cache.get(
+                f"{digests[masks]}/{files[0]}", inputs, lambda: masks.scorer.score(files, reference())
             )
 
-        return {model: score(model) for model in models if case in folds[model]}
+        with blamed_on(case):
+            return case, {masks: score(masks) for masks in sets if case in masks.cases}
 
-    cases = sorted(references)
-    scored, errors = map_cases(score_case, cases, workers, progress)
-    if errors:
-        shown = "\n".join(map(str, errors[:_ERRORS_SHOWN]))
-        raise InputError(f"{len(errors)} of {len(cases)} cases cannot be scored.\n{shown}")
-    return {
-        model: {case: found[model] for case, found in zip(cases, scored, strict=True) if model in found}
-        for model in models
-    }
+    results, errors = map_cases(score_case, sorted(references), workers, progress)
+    problems = {**problems_by_case(errors), **(problems or {})}
+    by_set = {masks: {case: found[masks] for case, found in results if masks in found} for masks in sets}
+    if not all(by_set.values()):
+        raise InputError(describe_problems(problems, len(results)))
+    for masks, by_case in by_set.items():
+        _check_labels(masks, by_case.values())
+    return Scored(
+        {
+            masks: {case: by_candidate(each) for case, each in by_case.items()}
+            for masks, by_case in by_set.items()
+        },
+        {case: next(iter(found.values()))["spacing"] for case, found in results},
+        problems,
+    )
+
+
+def _check_labels(masks: MaskSet, scored: Collection[Mapping[str, Any]]) -> None:
+    cases = [
+        (Counter({(true, said): count for true, said, count in each["confusion"]}), each["noted"])
+        for each in scored
+    ]
+    try:
+        masks.scorer.rules.check_labels(cases)
+    except InputError as error:
+        raise InputError(
+            f"{masks.name}: {error} With {masks.name}= before it, an edition is for that folder."
+        ) from None

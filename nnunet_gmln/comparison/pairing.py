@@ -1,11 +1,12 @@
-"""Refuses runs that cannot be paired, and says what else is unequal between them."""
+"""Refuses runs that cannot be paired, gives each its baseline, and says what is unequal between them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
-from nnunet_gmln.comparison.runs import Run
+from nnunet_gmln.comparison.runs import Method, Run
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.results import logs
+from nnunet_gmln.results.basis import BOUND_TO_THE_WEIGHTS, Basis, setup_changes, setup_of, some_of
 
 _CHOOSE = "Choose runs that go together with --runs."
 
@@ -40,12 +41,33 @@ def budget_of(run: Run, steps: Sequence[int | None]) -> Budget:
     )
 
 
+def choose_baselines(budgets: Mapping[Method, Budget], named: Method | None) -> dict[Method, Method]:
+    """Stock with the method's own budget if there is one, else the stock that the most share a budget with."""
+
+    def preference(method: Method) -> tuple[int, ...]:
+        run = method.first
+        is_plain = run.folder.configuration_name == "3d_fullres" and run.network == "PlainConvUNet"
+        return is_plain, list(budgets.values()).count(budgets[method]), len(run.folds)
+
+    stocks = (
+        [named]
+        if named
+        else sorted((m for m in budgets if m.first.contender == "stock"), key=preference)[::-1]
+    )
+    chosen = {}
+    for method in budgets if stocks else ():
+        alike = next((stock for stock in stocks if budgets[stock] == budgets[method]), method)
+        if method is not stocks[0]:
+            chosen[method] = stocks[0] if alike is method else alike
+    return chosen
+
+
 def folds_by_case(runs: Sequence[Run]) -> dict[str, int]:
     """The one split that all runs share."""
     first = runs[0]
     cases: dict[int, tuple[Run, Sequence[str]]] = {}
-    trained: dict[int, tuple[Run, int]] = {}
     for run in runs:
+        _check_folds_agree(run)
         for key in ("labels", "regions_class_order"):
             if run.folder.dataset_json.get(key) != first.folder.dataset_json.get(key):
                 raise InputError(f"{first.name} and {run.name} were trained with different {key}. {_CHOOSE}")
@@ -56,17 +78,8 @@ def folds_by_case(runs: Sequence[Run]) -> dict[str, int]:
                     f"{other.name} and {run.name} have different splits or cases, so they cannot be paired: "
                     f"only one has {odd[0]} in fold {fold}. {_CHOOSE}"
                 )
-            if logs.validates_on_training_cases(run.folder.fold(fold)):
-                raise InputError(
-                    f"Fold {fold} of {run.name} was trained on cases that it validates. {_CHOOSE}"
-                )
-            if (count := logs.training_cases(run.folder.fold(fold))) is not None:
-                other, expected = trained.setdefault(fold, (run, count))
-                if count != expected:
-                    raise InputError(
-                        f"{other.name} and {run.name} have different splits, so they cannot be paired: fold "
-                        f"{fold} had {expected} training cases in one and {count} in the other. {_CHOOSE}"
-                    )
+    for fold in cases:
+        _check_training_cases(fold, [run for run in runs if fold in run.folds])
     folds: dict[str, int] = {}
     for fold, (run, own) in sorted(cases.items()):
         for case in own:
@@ -76,3 +89,49 @@ def folds_by_case(runs: Sequence[Run]) -> dict[str, int]:
                     f"{run.name}, so these are not one cross-validation. Choose with --runs or --folds."
                 )
     return folds
+
+
+def _check_folds_agree(run: Run) -> None:
+    """The folds share one dataset.json and plans.json, which stock's trainer replaces whenever a fold starts."""
+    setup = setup_of(run.folder.plans, run.folder.configuration_name, run.folder.dataset_json)
+    recorded = {fold.name: basis.setup for fold in run.finished if (basis := fold.basis())}
+    for name, own in recorded.items():
+        if changed := setup_changes(own, setup, BOUND_TO_THE_WEIGHTS):
+            raise InputError(
+                f"Fold {name} of {run.name} was trained with other {', '.join(changed)} than "
+                f"{run.folder.path} now states. Train that fold anew, or choose with --runs or --folds."
+            )
+        if changed := setup_changes(own, recorded[min(recorded)]):
+            raise InputError(
+                f"Folds {min(recorded)} and {name} of {run.name} differ in their {', '.join(changed)}, so they "
+                "are not one cross-validation. Train one anew, or choose with --runs or --folds."
+            )
+
+
+def _check_training_cases(fold: int, runs: Sequence[Run]) -> None:
+    """By what each fold recorded, or else by its log."""
+    recorded: tuple[Run, Basis] | None = None
+    counted: tuple[Run, int] | None = None
+    for run in runs:
+        own = run.folder.fold(fold)
+        basis = own.basis()
+        leaked = basis.training.keys() & run.folds[fold] if basis else ()
+        if leaked or (not basis and logs.validates_on_training_cases(own)):
+            which = f" ({some_of(leaked)})" if leaked else ""
+            raise InputError(
+                f"Fold {fold} of {run.name} was trained on cases that it validates{which}. {_CHOOSE}"
+            )
+        if basis:
+            recorded = recorded or (run, basis)
+            if changes := basis.case_changes(recorded[1]):
+                raise InputError(
+                    f"{recorded[0].name} and {run.name} cannot be paired: in fold {fold}, one had "
+                    f"{' and '.join(changes)}. {_CHOOSE}"
+                )
+        if (count := len(basis.training) if basis else logs.training_cases(own)) is not None:
+            counted = counted or (run, count)
+            if count != counted[1]:
+                raise InputError(
+                    f"{counted[0].name} and {run.name} have different splits, so they cannot be paired: fold "
+                    f"{fold} had {counted[1]} training cases in one and {count} in the other. {_CHOOSE}"
+                )

@@ -1,5 +1,6 @@
-"""Finds the runs in a dataset's results folder, and gives each a short name."""
+"""Finds the runs in a dataset's results folder, joins those that differ only in their seed, and names them."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +11,14 @@ from typing import Any
 
 from nnunet_gmln.crossval.contenders import contenders
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.plans_templates.recipe import PLANS_KEY
+from nnunet_gmln.plans_templates.recipe import PLANS_KEY, Recipe
+from nnunet_gmln.results.basis import setup_of
+from nnunet_gmln.results.fold import Fold
 from nnunet_gmln.results.folder import RunFolder
 
 _EPOCHS = re.compile(r"_\d+epochs?$")
+_BUDGET_AND_SEED = ("epochs", "steps_per_epoch", "validation_steps", "seed")
+_OPTIMISERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "muon": "Muon"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +28,77 @@ class Run:
     name: str = ""
 
     @cached_property
+    def cases(self) -> dict[str, int]:
+        """Each with its fold."""
+        return {case: fold for fold, cases in self.folds.items() for case in cases}
+
+    @property
+    def finished(self) -> list[Fold]:
+        return [self.folder.fold(fold) for fold in self.folds]
+
+    @cached_property
     def recipe(self) -> dict[str, Any]:
-        return self.folder.fold(min(self.folds)).recipe()
+        return self.finished[0].recipe()
+
+    @property
+    def seed(self) -> int | None:
+        return (self.recipe.get("settings") or self._planned_settings).get("seed")
+
+    @property
+    def label(self) -> str:
+        """Among the runs of its method."""
+        return "no fixed seed" if self.seed is None else f"seed {self.seed}"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Of its training. Empty if they were not recorded, and are not stock's."""
+        return self.recipe.get("settings") or (Recipe().model_dump() if self.contender == "stock" else {})
+
+    @property
+    def learning_rate(self) -> float | None:
+        return self.settings.get("learning_rate")
+
+    @property
+    def way_of_training(self) -> object:
+        """Equal for runs of one recipe, but for the learning rate, which belongs to the network. None if unknown."""
+        if self.contender == "stock":
+            return "stock"
+        if not self.settings:
+            return None
+        free = (*_BUDGET_AND_SEED, "learning_rate")
+        own = {
+            key: value for key, value in (Recipe().model_dump() | self.settings).items() if key not in free
+        }
+        overrides = self.recipe.get("overrides")
+        return (
+            own,
+            overrides and (overrides, _EPOCHS.sub("", self.folder.trainer)),
+            self.recipe.get("pretrained"),
+        )
+
+    @property
+    def architecture(self) -> object:
+        """Equal for runs of one network. A trainer that brings its own passes over nnU-Net's in the plans."""
+        is_planned = self._planned_network.rpartition(".")[2] == self.network
+        planned = self.folder.configuration.get("architecture", {}).get("arch_kwargs", {})
+        return self.network, planned if is_planned else {}
+
+    @cached_property
+    def conditions(self) -> str:
+        """Equal for runs that differ only in their seed."""
+        setup = setup_of(self.folder.plans, self.folder.configuration_name, self.folder.dataset_json)
+        planned = {key: value for key, value in self._planned_settings.items() if key not in _BUDGET_AND_SEED}
+        training = (
+            self.contender,
+            self.way_of_training or planned,
+            self.learning_rate,
+            self.finished[0].budget(),
+        )
+        return json.dumps([setup | {"architecture": self.architecture}, training], sort_keys=True)
+
+    @property
+    def _planned_settings(self) -> dict[str, Any]:
+        return self.folder.plans.get(PLANS_KEY, {}).get("training", {})
 
     @cached_property
     def contender(self) -> str:
@@ -58,48 +132,87 @@ class Run:
 
     @property
     def source(self) -> str:
-        settings = self.folder.plans.get(PLANS_KEY, {}).get("training", {})
-        return ", ".join([self.folder.path.name, *(f"{key}={value}" for key, value in settings.items())])
+        settings = (f"{key}={value}" for key, value in self._planned_settings.items())
+        return ", ".join([self.folder.path.name, *settings])
 
-    def file(self, fold: int, case: str, ending: str | None = None) -> Path:
-        return self.folder.fold(fold).validation / (
+    def file(self, case: str, ending: str | None = None) -> Path:
+        return self.folder.fold(self.cases[case]).validation / (
             case + (ending or self.folder.dataset_json["file_ending"])
         )
 
 
-def find_runs(
+@dataclass(frozen=True, eq=False)
+class Method:
+    name: str
+    runs: Sequence[Run]  # which differ only in their seed
+
+    @property
+    def first(self) -> Run:
+        return self.runs[0]
+
+    def described(self) -> dict[str, str | None]:
+        """Its optimiser, seeds and versions, in words."""
+        optimiser, versions = self.first.settings.get("optimizer"), dict[str, None]()
+        for fold in (fold for run in self.runs for fold in run.finished):
+            versions |= dict.fromkeys(map(" ".join, fold.recipe().get("versions", {}).items()))
+        return {
+            "optimiser": optimiser
+            and f"{_OPTIMISERS.get(optimiser, optimiser)} at {self.first.learning_rate:g}",
+            "seeds": ", ".join("not fixed" if run.seed is None else str(run.seed) for run in self.runs),
+            "versions": ", ".join(versions) or None,
+        }
+
+
+def find_methods(
     results: Path, wanted: Sequence[str] | None, folds: Sequence[int] | None
-) -> tuple[list[Run], list[str]]:
-    """The runs that have a finished fold, stock first, and the folders of those that have none."""
+) -> tuple[list[Method], list[str]]:
+    """Those that have a finished fold, stock first, and the folders of the runs that have none."""
     everything = [Run(folder, _finished_folds(folder, folds)) for folder in RunFolder.all_in(results)]
-    runs = _named([run for run in everything if run.folds])
-    if not runs:
+    methods = _methods_of([run for run in everything if run.folds])
+    if not methods:
         raise InputError(
             f"{results} has no finished fold{' of those' * bool(folds)}. Run `nnunet-gmln crossval` first."
         )
     if wanted:
-        chosen = {run for pattern in wanted for run in matching(runs, pattern)}
-        return _named([run for run in runs if run in chosen]), []
-    return runs, [run.folder.path.name for run in everything if not run.folds]
+        chosen = {run for pattern in wanted for run in _matching(methods, pattern)}
+        return _methods_of([run for method in methods for run in method.runs if run in chosen]), []
+    return methods, [run.folder.path.name for run in everything if not run.folds]
 
 
-def matching(runs: Sequence[Run], pattern: str) -> list[Run]:
-    """By short name, by folder, or by a pattern of either."""
-    exact = [run for run in runs if pattern in (run.name, run.folder.path.name)]
-    found = exact or [
-        run for run in runs if fnmatchcase(run.name, pattern) or fnmatchcase(run.folder.path.name, pattern)
-    ]
+def the_method(methods: Sequence[Method], pattern: str) -> Method:
+    runs = _matching(methods, pattern)
+    first, *others = (method for method in methods if any(run in runs for run in method.runs))
+    if others:
+        raise InputError(
+            f"{pattern!r} fits several runs: {', '.join(each.name for each in (first, *others))}."
+        )
+    return first
+
+
+def _matching(methods: Sequence[Method], pattern: str) -> list[Run]:
+    """By the method's name, the run's, its folder's, or a pattern of any."""
+    names = {run: (method.name, run.name, run.folder.path.name) for method in methods for run in method.runs}
+    exact = [run for run, own in names.items() if pattern in own]
+    found = exact or [run for run, own in names.items() if any(fnmatchcase(name, pattern) for name in own)]
     if not found:
-        known = "".join(f"\n  {run.name}: {run.folder.path.name}" for run in runs)
+        known = "".join(f"\n  {method}: {folder}" for method, _, folder in names.values())
         raise InputError(f"No run with a finished fold is called {pattern!r}. There are:{known}")
     return found
 
 
-def the_run(runs: Sequence[Run], pattern: str) -> Run:
-    first, *others = matching(runs, pattern)
-    if others:
-        raise InputError(f"{pattern!r} fits several runs: {', '.join(run.name for run in (first, *others))}.")
-    return first
+def _methods_of(runs: Sequence[Run]) -> list[Method]:
+    groups: list[list[Run]] = []
+    for run in sorted(_named(runs), key=lambda run: -1 if run.seed is None else run.seed):
+        alike = (
+            group for group in groups if group[0].conditions == run.conditions and group[-1].seed != run.seed
+        )
+        if group := next(alike, None):
+            group.append(run)
+        else:
+            groups.append([run])
+    by_folder = {group[0].folder: group for group in groups}
+    firsts = sorted((group[0] for group in groups), key=lambda run: run.folder.path)
+    return [Method(run.name, by_folder[run.folder]) for run in _named(firsts)]
 
 
 def _finished_folds(folder: RunFolder, wanted: Sequence[int] | None) -> dict[int, list[str]]:
@@ -131,7 +244,7 @@ def _named(runs: Sequence[Run]) -> list[Run]:
 
 
 def _details(run: Run) -> tuple[str, str, str]:
-    epochs = run.folder.fold(min(run.folds)).budget()[0] or "unknown"
+    epochs = run.finished[0].budget()[0] or "unknown"
     plans = re.sub(r".*_Plans-(?=[0-9a-f]{6}$)", "", run.folder.plans_name)
     return run.folder.configuration_name, f"{epochs}epochs", plans
 

@@ -14,7 +14,7 @@ from nnunet_gmln.runtime.hardware import choose_device
 
 _DATASET_ID = 501
 _SHAPE = (32, 36, 32)
-_TRAINING_CASES = 25  # two folds then validate ten patients, the fewest that get a verdict
+_TRAINING_CASES = 150  # two folds then validate 60 patients, enough to call a gain of ten points better
 _BUDGET = ("--folds", "0-1", "--epochs", 7, "--set", "steps_per_epoch=12", "--set", "validation_steps=2")
 _MARKER = ".nnunet-gmln-demo"
 
@@ -38,7 +38,7 @@ def run_demo(folder: Path, report: Callable[[str], object]) -> None:
         write_phantoms(folder / "download", _TRAINING_CASES, shape=_SHAPE)
         write_phantoms(folder / "unseen", 3, shape=_SHAPE, seed=1)
         step("nnunet-gmln", "import", folder / "download", "--dataset-id", _DATASET_ID)
-    report("\nPlanning, preprocessing and six short training runs come next. They take a few minutes.")
+    report("\nPlanning, preprocessing and eight short training runs come next. They take a few minutes.")
     step("nnunet-gmln", "crossval", _DATASET_ID, *_BUDGET, "--device", device, "--jobs", 2)
     (results,) = Path(environment["nnUNet_results"]).glob("Dataset*")
     for model in RunFolder.all_in(results):

@@ -47,7 +47,7 @@ class Convention:
             return None
         try:
             declared = {name: _values(values) for name, values in content["labels"].items()}
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
             raise InputError(f"{path}: its labels are not whole numbers by name.") from error
         ignore = declared.pop("ignore", (None,))[0]
         regions = {name: values for name, values in declared.items() if any(values)}
@@ -72,11 +72,12 @@ class Convention:
         """From stored values to the edition's; with no edition, the declared values unchanged."""
         if edition is None:
             return {value: value for values in (self.regions or {}).values() for value in values}
-        return {
-            value: edition.labels[tissue]
-            for value, tissue in self.tissues.items()
-            if tissue in edition.labels
-        }
+        values = dict(edition.labels)
+        if (
+            Tissue.NECROSIS in values
+        ):  # Editions without them count a cyst as core, and a cavity as no tumour.
+            values = {Tissue.CYST: values[Tissue.NECROSIS], Tissue.CAVITY: 0} | values
+        return {value: values[tissue] for value, tissue in self.tissues.items() if tissue in values}
 
 
 def _values(declared: Any) -> tuple[int, ...]:

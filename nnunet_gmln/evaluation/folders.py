@@ -1,52 +1,49 @@
 """Scores predicted label files against their references."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from nnunet_gmln.brats.editions import ASK_FOR_EDITION, Edition, get_edition
-from nnunet_gmln.brats.labels import on_grid
+from nnunet_gmln.brats.editions import Edition
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.evaluation.conventions import Convention
 from nnunet_gmln.evaluation.metrics import METRICS
 from nnunet_gmln.evaluation.pairing import Pair, Pairing, pair_files
-from nnunet_gmln.evaluation.permutation import Confusion, check_not_permuted, confusion
-from nnunet_gmln.evaluation.protocols import Protocol, get_protocol, plain_protocol
-from nnunet_gmln.evaluation.reading import IGNORED, Side, declared_convention, find_edition
-from nnunet_gmln.evaluation.scoring import Scores, score
+from nnunet_gmln.evaluation.permutation import Confusion
+from nnunet_gmln.evaluation.protocols import Protocol
+from nnunet_gmln.evaluation.rules import Options, Rules, blamed_on
+from nnunet_gmln.evaluation.scoring import Scores
 from nnunet_gmln.files import csv_text, write_text
 from nnunet_gmln.scans.checking import CaseError
 from nnunet_gmln.scans.names import listed
 from nnunet_gmln.scans.parallel import Progress, map_cases
 
+_SINCE_2026 = ("lesion_nsd", "lesion_f1", "large_lesion_f1", "small_lesion_f1")
 COLUMNS = (
-    "case",
-    "region",
-    *METRICS,
-    "tp",
-    "fp",
-    "fn",
-    "reference_ml",
-    "prediction_ml",
-    "protocol",
-    "challenge",
-    "edition",
+    *("case", "region"),
+    *(metric for metric in METRICS if metric not in _SINCE_2026),
+    *("tp", "fp", "fn", "reference_ml", "prediction_ml", "protocol", "challenge", "edition"),
+    *_SINCE_2026,  # last, so that the others keep their places
+    "problem",
 )
+NO_PREDICTION = "it has no prediction"
 
 
 @dataclass(frozen=True)
 class Evaluation:
     scores: Mapping[str, Scores]  # by case
-    protocol: Protocol
-    edition: Edition | None
-    reference: Side
-    prediction: Side
+    rules: Rules
     pairing: Pairing
+    noted: Mapping[str, str]  # by case, the edition that its prediction's header names
+    problems: Mapping[str, str]  # by case, why it has no scores
+
+    @property
+    def protocol(self) -> Protocol:
+        return self.rules.protocol
+
+    @property
+    def edition(self) -> Edition | None:
+        return self.rules.edition
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -64,7 +61,16 @@ class Evaluation:
 
     def write_csv(self, path: Path) -> None:
         """Cells are empty where the protocol has no such value or it is undefined."""
-        write_text(Path(path), csv_text(self.rows, COLUMNS))
+        unscored = [{"case": case, "problem": problem} for case, problem in self.problems.items()]
+        write_text(Path(path), csv_text([*self.rows, *unscored], COLUMNS))
+
+
+class IncompleteEvaluation(InputError):
+    """Some cases could not be scored. `evaluation` holds the others."""
+
+    def __init__(self, message: str, evaluation: Evaluation) -> None:
+        super().__init__(message)
+        self.evaluation = evaluation
 
 
 def evaluate(
@@ -81,111 +87,43 @@ def evaluate(
     workers: int | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
-    """Scores two files or two folder trees; one bad case fails all. docs/evaluation.md has the options."""
+    """Scores two files or two folder trees. docs/evaluation.md has the options."""
     pairing = pair_files(Path(reference), Path(prediction))
-    _check_complete(pairing, Path(prediction), only_predicted)
-    pairs, relabel = pairing.pairs, relabel or {}
+    options = Options(edition, protocol, prediction_edition, dataset_json, relabel or {}, trust_voxel_order)
+    rules = Rules.of(pairing.pairs, options)
 
-    shared = Convention.of_dataset(Path(dataset_json)) if dataset_json else None
-    if dataset_json and not shared:
-        raise InputError(f"{dataset_json} is not an nnU-Net dataset.json: it declares no background label.")
-    of_references = shared or declared_convention([pair.references[0] for pair in pairs])
-    if edition and of_references and not of_references.tissues:
-        of_references = None
-    of_predictions = (
-        None if prediction_edition else shared or declared_convention([pair.predictions[0] for pair in pairs])
+    def score_pair(pair: Pair) -> tuple[str, Scores, Confusion, str | None]:
+        with blamed_on(pair.case):
+            masks = rules.masks(pair.predictions, rules.reference.read(pair.references))
+            return pair.case, rules.score(masks), rules.confusion(masks), masks.noted
+
+    results, errors = map_cases(score_pair, pairing.pairs, workers, progress)
+    rules.check_labels([(voxels, noted) for _, _, voxels, noted in results])
+    missing = () if only_predicted else pairing.unpredicted
+    evaluation = Evaluation(
+        {case: scores for case, scores, _, _ in results},
+        rules,
+        pairing,
+        {case: noted for case, _, _, noted in results if noted and rules.prediction.follows_notes},
+        problems_by_case(errors) | dict.fromkeys(missing, NO_PREDICTION),
     )
-    chosen = get_edition(edition) if edition else find_edition(pairs, of_references, of_predictions, relabel)
-    if prediction_edition:
-        of_predictions = Convention.of_edition(get_edition(prediction_edition))
-    if chosen:
-        rules, default = get_protocol(chosen, protocol), Convention.of_edition(chosen)
-    else:
-        rules, default = _plain_labels(of_references, of_predictions, protocol)
-    sides = (
-        Side.of("reference", of_references or default, chosen, relabel, "check --edition, or give --relabel"),
-        Side.of(
-            "prediction",
-            of_predictions or default,
-            chosen,
-            {} if of_predictions and not shared else relabel,
-            "name the predictions' convention with --prediction-edition",
-        ),
-    )
-
-    job = partial(_score_pair, sides=sides, protocol=rules, trust_voxel_order=trust_voxel_order)
-    results, errors = map_cases(job, pairs, workers, progress)
-    if errors:
-        raise InputError(
-            f"{len(errors)} of {len(pairs)} cases cannot be scored.\n" + "\n".join(map(str, errors))
-        )
-    if not prediction_edition and not (of_references and of_predictions):
-        check_not_permuted(sum((voxels for _, voxels in results), Counter()))
-    scores = {pair.case: scores for pair, (scores, _) in zip(pairs, results, strict=True)}
-    return Evaluation(scores, rules, chosen, *sides, pairing)
+    if evaluation.problems:
+        raise IncompleteEvaluation(describe_problems(evaluation.problems, len(results)), evaluation)
+    return evaluation
 
 
-def _check_complete(pairing: Pairing, prediction: Path, only_predicted: bool) -> None:
-    if not pairing.pairs:
-        raise InputError(
-            f"No prediction is named after a reference case: the references are named like "
-            f"{pairing.unpredicted[0]}, the predictions like {pairing.unreferenced[0]}."
-        )
-    if pairing.unpredicted and not only_predicted:
-        raise InputError(
-            f"{prediction} lacks the prediction for {len(pairing.unpredicted)} of "
-            f"{len(pairing.unpredicted) + len(pairing.pairs)} cases: {listed(pairing.unpredicted)}. "
-            "To score a subset, such as one fold, give --only-predicted."
-        )
+def problems_by_case(errors: Sequence[InputError]) -> dict[str, str]:
+    """Of `map_cases`, for a job within `blamed_on`."""
+    return {error.case: "; ".join(error.problems) for error in errors if isinstance(error, CaseError)}
 
 
-def _plain_labels(
-    reference: Convention | None, prediction: Convention | None, protocol: str | None
-) -> tuple[Protocol, Convention]:
-    declared = reference or prediction
-    if declared is None or declared.regions is None:
-        raise InputError(f"The labels' meaning is unknown. {ASK_FOR_EDITION}")
-    if declared.tissues and not reference:
-        raise InputError(
-            f"The predictions have BraTS labels, but the references' edition is unknown. {ASK_FOR_EDITION}"
-        )
-    if prediction and prediction.regions != declared.regions:
-        raise InputError(f"{declared.source} and {prediction.source} declare different labels.")
-    if protocol not in (None, "legacy"):
-        raise InputError(f"The protocol {protocol} needs BraTS labels. {ASK_FOR_EDITION}")
-    return plain_protocol(declared.regions), declared
-
-
-def _score_pair(
-    pair: Pair, sides: tuple[Side, Side], protocol: Protocol, trust_voxel_order: bool
-) -> tuple[Scores, Confusion]:
-    volumes, problems = [], []
-    for side, candidates in zip(sides, (pair.references, pair.predictions), strict=True):
-        try:
-            volumes.append(side.read(candidates))
-        except InputError as error:
-            problems.append(str(error))
-    if problems:
-        raise CaseError(pair.case, problems)
-    reference, prediction = volumes
-    try:
-        predicted = on_grid(
-            prediction,
-            reference.grid,
-            str(pair.predictions[0]),
-            "the reference",
-            trust_voxel_order=trust_voxel_order,
-        )
-    except InputError as error:
-        raise CaseError(pair.case, [str(error)]) from error
-    true = reference.voxels
-    if sides[0].convention.ignore is not None:
-        true, predicted = (np.where(true == IGNORED, 0, labels) for labels in (true, predicted))
-    # The official scorers take the prediction's spacing, and number lesions in NIfTI's axis order.
-    spacing = (
-        prediction.grid.spacing
-        if prediction.grid.direction == reference.grid.direction
-        else reference.grid.spacing
-    )
-    voxels = confusion(true, predicted) if protocol.challenge else Counter()
-    return score(true.T, predicted.T, spacing, protocol), voxels
+def describe_problems(problems: Mapping[str, str], scored: int) -> str:
+    """Cases with the same problem share a line."""
+    cases: dict[str, list[str]] = {}
+    for case, problem in problems.items():
+        cases.setdefault(problem, []).append(case)
+    lines = [f"{len(problems)} of {len(problems) + scored} cases cannot be scored."]
+    lines += [f"{listed(alike)}: {problem}" for problem, alike in cases.items()]
+    if any(NO_PREDICTION in problem for problem in cases):
+        lines.append("To score a subset, such as one fold, give --only-predicted.")
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """The table of metrics: each one's title, unit and direction."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nnunet_gmln.errors import InputError
@@ -16,22 +17,16 @@ class Metric:
     name: str
     unit: str = "points"  # of a percentage; scores hold such a metric as a share of 1
     higher_is_better: bool = True
-    needs_nsd: bool = False
-    needs_lesions: bool = False
-    ranks: bool = True  # whether it is defined for every case
+    ranks: bool = True  # whether a comparison may be decided by it
 
     @staticmethod
     def of(protocol: Protocol, key: str | None = None) -> "Metric":
-        """By default the one that the challenge ranks by."""
-        known = [
-            metric.key
-            for metric in METRICS.values()
-            if metric.ranks and (protocol.with_nsd or not metric.needs_nsd)
-            and (protocol.lesion_rules or not metric.needs_lesions)
-        ]  # fmt: skip
+        """By default lesion-wise Dice, where the protocol has one that counts missed lesions."""
+        known = {name: metric for name, metric in metrics_of(protocol).items() if metric.ranks}
         if key is not None and key.lower() not in known:
             raise InputError(f"The protocol {protocol} has no metric {key!r}, only: {', '.join(known)}.")
-        return METRICS[key.lower() if key else "lesion_dice" if protocol.lesion_rules else "dice"]
+        by_lesion = protocol.lesion_rules or protocol.small_lesions
+        return known[key.lower() if key else "lesion_dice" if by_lesion else "dice"]
 
     @property
     def is_share(self) -> bool:
@@ -41,13 +36,23 @@ class Metric:
     def title(self) -> str:
         return f"{self.name} ({'%' if self.is_share else self.unit})"
 
+    @property
+    def sign(self) -> int:
+        """Times a difference, it gives the gain."""
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def perfect(self) -> float:
+        return 100 if self.is_share else 0
+
     def values(self, scores: "Scores") -> list[float]:
-        """By region, in the metric's unit."""
+        """By region, in the metric's unit. NaN where the protocol leaves it undefined."""
         return [region[self.key] * (100 if self.is_share else 1) for region in scores.values()]
 
     def merit(self, scores: "Scores") -> float:
-        values = self.values(scores)
-        return sum(values) / len(values) * (1 if self.higher_is_better else -1)
+        """Higher is better. Nothing went wrong in a region whose value is undefined."""
+        values = [self.perfect if math.isnan(value) else value for value in self.values(scores)]
+        return self.sign * sum(values) / len(values)
 
 
 METRICS = {
@@ -55,13 +60,34 @@ METRICS = {
     for metric in (
         Metric("dice", "Dice"),
         Metric("hd95", "HD95", "mm", higher_is_better=False),
-        Metric("lesion_dice", "Lesion-wise Dice", needs_lesions=True),
-        Metric("lesion_hd95", "Lesion-wise HD95", "mm", higher_is_better=False, needs_lesions=True),
+        Metric("lesion_dice", "Lesion-wise Dice"),
+        Metric("lesion_hd95", "Lesion-wise HD95", "mm", higher_is_better=False),
         Metric("sensitivity", "Sensitivity", ranks=False),
         Metric("specificity", "Specificity", ranks=False),
-        Metric("nsd_05", "NSD at 0.5 mm", needs_nsd=True),
-        Metric("nsd_10", "NSD at 1 mm", needs_nsd=True),
-        Metric("lesion_nsd_05", "Lesion-wise NSD at 0.5 mm", needs_nsd=True, needs_lesions=True),
-        Metric("lesion_nsd_10", "Lesion-wise NSD at 1 mm", needs_nsd=True, needs_lesions=True),
+        Metric("nsd_05", "NSD at 0.5 mm"),
+        Metric("nsd_10", "NSD at 1 mm"),
+        Metric("lesion_nsd_05", "Lesion-wise NSD at 0.5 mm"),
+        Metric("lesion_nsd_10", "Lesion-wise NSD at 1 mm"),
+        Metric("lesion_nsd", "Lesion-wise NSD at one voxel"),
+        Metric("lesion_f1", "F1 of lesions"),
+        Metric("large_lesion_f1", "F1 of large lesions"),
+        Metric("small_lesion_f1", "F1 of small lesions"),
     )
 }
+
+
+def metrics_of(protocol: Protocol) -> dict[str, Metric]:
+    keys = {"dice", "hd95", "sensitivity", "specificity"}
+    if protocol.lesion_rules or protocol.one_to_one:
+        keys |= {"lesion_dice", "lesion_hd95"}
+    if protocol.with_nsd:
+        keys |= {"nsd_05", "nsd_10", "lesion_nsd_05", "lesion_nsd_10"}
+    if protocol.one_to_one:
+        keys |= {"nsd_05", "lesion_nsd", "lesion_f1"}
+    if protocol.small_lesions:
+        keys |= {"large_lesion_f1", "small_lesion_f1"}
+    metrics = {key: metric for key, metric in METRICS.items() if key in keys}
+    if protocol.one_to_one:  # whose whole-region distances ignore the spacing
+        metrics["hd95"] = replace(metrics["hd95"], unit="voxels")
+        metrics["nsd_05"] = replace(metrics["nsd_05"], name="NSD at 0.5 voxels")
+    return metrics

@@ -8,26 +8,36 @@ from nnunet_gmln.evaluation.surfaces import NSD_TOLERANCES_MM, Spacing, hd95, su
 from nnunet_gmln.scans.masks import bounding_box
 
 
-def compare_masks(
-    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, *, penalty: float, with_nsd: bool
-) -> dict[str, float]:
-    """Dice, HD95 and, if asked for, surface Dice. `penalty` is the HD95 when exactly one mask is empty."""
-    sizes = int(np.count_nonzero(reference)), int(np.count_nonzero(prediction))
-    if not all(sizes):
-        return flat_scores(0, penalty, with_nsd) if any(sizes) else flat_scores(1, 0, with_nsd)
-    box = bounding_box(reference | prediction)
-    reference, prediction = reference[box], prediction[box]
-    scores = {
-        "dice": 2 * int(np.count_nonzero(reference & prediction)) / sum(sizes),
-        "hd95": hd95(reference, prediction, spacing),
-    }
-    return scores | (surface_dice(reference, prediction, spacing) if with_nsd else {})
+class MaskComparer:
+    """Dice, HD95 and, if asked for, surface Dice. `penalty` is the HD95 when exactly one mask is empty.
+
+    It remembers its results, as a region is often a single lesion, or equal to another region.
+    """
+
+    def __init__(self, spacing: Spacing, *, penalty: float, with_nsd: bool) -> None:
+        self._spacing, self._with_nsd = spacing, with_nsd
+        self.missed, self.perfect = self._flat(0, penalty), self._flat(1, 0)
+        self._known: dict[object, dict[str, float]] = {}
+
+    def __call__(self, reference: np.ndarray, prediction: np.ndarray) -> dict[str, float]:
+        if not all(filled := (reference.any(), prediction.any())):
+            return self.missed if any(filled) else self.perfect
+        box = bounding_box(reference | prediction)
+        masks = reference[box], prediction[box]
+        key = masks[0].shape, np.packbits(masks).tobytes()
+        if key not in self._known:
+            surface = surface_dice(*masks, self._spacing) if self._with_nsd else {}
+            self._known[key] = {"dice": dice(*masks), "hd95": hd95(*masks, self._spacing), **surface}
+        return self._known[key]
+
+    def _flat(self, overlap: float, distance: float) -> dict[str, float]:
+        surface = dict.fromkeys(NSD_TOLERANCES_MM, float(overlap)) if self._with_nsd else {}
+        return {"dice": float(overlap), "hd95": float(distance), **surface}
 
 
-def flat_scores(overlap: float, distance: float, with_nsd: bool) -> dict[str, float]:
-    """The scores where there is nothing to measure."""
-    surface = dict.fromkeys(NSD_TOLERANCES_MM, float(overlap)) if with_nsd else {}
-    return {"dice": float(overlap), "hd95": float(distance), **surface}
+def dice(reference: np.ndarray, prediction: np.ndarray) -> float:
+    sizes = int(np.count_nonzero(reference)) + int(np.count_nonzero(prediction))
+    return 2 * int(np.count_nonzero(reference & prediction)) / sizes
 
 
 def detection_rates(reference: np.ndarray, prediction: np.ndarray, voxels: int) -> dict[str, float]:

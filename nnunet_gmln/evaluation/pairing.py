@@ -9,7 +9,7 @@ from pathlib import Path
 from nnunet_gmln.brats.editions import editions_named_by
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.scans import names
-from nnunet_gmln.scans.cases import find_labels, walk
+from nnunet_gmln.scans.cases import TABLE_HINT, find_labels, is_table, walk
 
 _Files = dict[str, tuple[str, list[Path]]]  # name and files, by case key
 _MASK_SUFFIX = re.compile(
@@ -34,17 +34,23 @@ class Pairing:
 
 
 def pair_files(reference: Path, prediction: Path) -> Pairing:
-    """Either side is a file or a folder tree. Two files are a pair whatever their names."""
+    """Either side is a file, a folder tree or a table of cases. Two files are a pair whatever their names."""
     predictions = _by_case(_masks(prediction))
     references = _references(reference, predictions)
     for side, found in ((reference, references), (prediction, predictions)):
         if not found:
-            raise InputError(f"{side} holds no label map (.nii, .nii.gz, .nrrd or .mha).")
-    if reference.is_file() and prediction.is_file():
+            raise InputError(f"{side} holds no label map (.nii, .nii.gz, .nrrd or .mha). {TABLE_HINT}")
+    if all(side.is_file() and not is_table(side) for side in (reference, prediction)):
         partners = {next(iter(references)): next(iter(predictions))}
     else:
         partners = _match(references, predictions)
     pairs = [Pair(*references[key], predictions[partner][1]) for key, partner in partners.items()]
+    if not pairs:
+        (reference_name, _), (predicted_name, _) = (min(side.values()) for side in (references, predictions))
+        raise InputError(
+            f"No prediction in {prediction} is named after a reference case: the references are named like "
+            f"{reference_name}, the predictions like {predicted_name}. {TABLE_HINT}"
+        )
     paired = set(partners.values())
     return Pairing(
         sorted(pairs, key=lambda pair: pair.case),
@@ -56,7 +62,7 @@ def pair_files(reference: Path, prediction: Path) -> Pairing:
 def _references(root: Path, predicted: Collection[str]) -> _Files:
     """Files named as labels, and of the others those that are evidently further cases and not extras."""
     labels, masks = _by_case(find_labels(root)), _by_case(_masks(root))
-    if not labels:
+    if not labels or is_table(root):
         return masks
     scanned = {folder for folder, paths in walk(root) if not all(map(_is_mask, paths))}
     label_folders = {paths[0].parent for _, paths in labels.values()}
@@ -64,21 +70,28 @@ def _references(root: Path, predicted: Collection[str]) -> _Files:
         key: (name, paths)
         for key, (name, paths) in masks.items()
         if paths[0].parent not in scanned
-        and not names.stem(paths[0]).lower().endswith("mask")
+        and not _stem(paths[0]).lower().endswith("mask")
         and (key in predicted or editions_named_by(name) or paths[0].parent in label_folders)
     }
     return further | labels
 
 
+def _stem(path: Path) -> str:
+    """Some archives unpack `ID_seg.nii.gz` into a folder `ID_seg.nii`, around a file of another name."""
+    return names.stem(path.parent if names.is_volume(path.parent.name) else path)
+
+
 def _is_mask(path: Path) -> bool:
-    role = names.split_role(names.stem(path))[1]
+    role = names.split_role(_stem(path))[1]
     return role in (None, names.LABEL) and path.parent.name not in ("imagesTr", "imagesTs")
 
 
 def _masks(root: Path) -> list[tuple[str, Path]]:
     """Every image file that is not named as a scan, with its case."""
+    if is_table(root):
+        return find_labels(root)
     files = [path for _, paths in walk(root) for path in paths if root.is_file() or _is_mask(path)]
-    return [(names.split_role(names.stem(path))[0], path) for path in files]
+    return [(names.split_role(_stem(path))[0], path) for path in files]
 
 
 def _by_case(files: Iterable[tuple[str, Path]]) -> _Files:
@@ -102,7 +115,8 @@ def _match(references: Collection[str], predictions: Collection[str]) -> dict[st
     for name, options in (*of_reference.items(), *of_prediction.items()):
         if len(options) > 1:
             raise InputError(
-                f"{name} could be paired with {' or '.join(sorted(options))}. Name files by their case."
+                f"{name} could be paired with {' or '.join(sorted(options))}. Name files by their case. "
+                f"{TABLE_HINT}"
             )
     return partners | dict(links)
 

@@ -1,7 +1,9 @@
 """Decides on one set of labels for an evaluation, and reads both sides in it."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,44 +14,84 @@ from nnunet_gmln.brats.editions import (
     candidate_editions,
     edition_with_labels,
     editions_named_by,
+    get_edition,
 )
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.conventions import Convention
 from nnunet_gmln.evaluation.pairing import Pair
+from nnunet_gmln.files import read_json
 from nnunet_gmln.scans.checking import read_only_candidate
-from nnunet_gmln.scans.volumes import Volume
+from nnunet_gmln.scans.volumes import Volume, read_volume
 
 IGNORED = 2**16 - 1  # nnU-Net's ignore label, whatever its stored value
+_FIXES = {
+    "reference": "check --edition, or give --relabel",
+    "prediction": "name the predictions' convention with --prediction-edition",
+}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Side:
     """Reads references or predictions, translated to the values that are scored."""
 
     role: str
     convention: Convention
-    table: Mapping[int, int]
-    fix: str
+    edition: Edition | None  # whose values are scored
+    relabel: Mapping[int, int]
+    follows_notes: bool  # whether a mask that names its own edition is read in that one
+    table: Mapping[int, int] = field(init=False)
 
-    @classmethod
-    def of(
-        cls, role: str, convention: Convention, edition: Edition | None, relabel: Mapping[int, int], fix: str
-    ) -> Self:
-        if edition and not convention.tissues:
-            raise InputError(f"{convention.source} does not name BraTS tissues for the {role}s; {fix}.")
-        table = convention.table_to(edition)
-        if convention.ignore is not None:
-            table[convention.ignore] = IGNORED
-        if lacking := [
-            str(tissue) for value, tissue in convention.tissues.items() if edition and value not in table
-        ]:
-            convention = replace(convention, source=f"{convention.source} without {' and '.join(lacking)}")
-        return cls(role, convention, labels.with_relabel(table, relabel), fix)
+    def __post_init__(self) -> None:
+        if self.edition and not self.convention.tissues:
+            raise InputError(
+                f"{self.convention.source} does not name BraTS tissues for the {self.role}s; {_FIXES[self.role]}."
+            )
+        table = self.convention.table_to(self.edition)
+        if self.convention.ignore is not None:
+            table[self.convention.ignore] = IGNORED
+        self.table = labels.with_relabel(table, self.relabel)
+
+    def __str__(self) -> str:
+        changes = [
+            f"{old} as {new}" for old, new in self.table.items() if old not in (new, self.convention.ignore)
+        ]
+        return self.convention.source + f", reading {', '.join(changes)}" * bool(changes)
+
+    def as_noted(self, edition: str | None) -> Self:
+        if not (edition and self.edition and self.follows_notes):
+            return self
+        return replace(self, convention=Convention.of_edition(get_edition(edition)), relabel={})
 
     def read(self, candidates: Sequence[Path]) -> Volume:
         volume = read_only_candidate(candidates, f"the {self.role}", labels.read_labels)
-        labels.check_values(volume.voxels, self.table, str(candidates[0]), self.convention.source, self.fix)
-        return replace(volume, voxels=labels.translate(volume.voxels, self.table))
+        side = self.as_noted(volume.edition)
+        owner = side.convention.source
+        if lacking := [
+            str(tissue) for value, tissue in side.convention.tissues.items() if value not in side.table
+        ]:
+            owner += f" without {' and '.join(lacking)}"
+        labels.check_values(volume.voxels, side.table, str(candidates[0]), owner, _FIXES[self.role])
+        return replace(volume, voxels=labels.translate(volume.voxels, side.table))
+
+
+def sidecar_of(path: Path) -> Path | None:
+    """A TIFF file has no geometry, so nnU-Net writes its spacing to a JSON file beside it."""
+    return path.with_suffix(".json") if path.suffix.lower() in (".tif", ".tiff") else None
+
+
+def sidecar_spacing(sidecar: Path) -> tuple[float, ...]:
+    match read_json(sidecar) if sidecar.is_file() else None:
+        case {"spacing": [int() | float(), int() | float(), int() | float()] as sizes}:
+            if all(0 < size < math.inf for size in sizes):
+                return tuple(map(float, reversed(sizes)))
+    raise InputError(f'{sidecar} must give the mask\'s "spacing" as three positive sizes')
+
+
+def noted_convention(path: Path) -> Convention | None:
+    with suppress(InputError, MemoryError):  # Scoring reports the file, together with all other bad ones.
+        if noted := read_volume(path).edition:
+            return Convention.of_edition(get_edition(noted))
+    return None
 
 
 def declared_convention(files: Sequence[Path]) -> Convention | None:
@@ -101,5 +143,5 @@ def find_edition(
 def _stored_values(path: Path) -> set[int]:
     try:
         return set(labels.count_labels(labels.read_labels(path).voxels))
-    except InputError:
+    except (InputError, MemoryError):
         return set()  # Scoring reports the file, together with all other bad ones.

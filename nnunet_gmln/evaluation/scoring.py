@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from nnunet_gmln.brats.editions import get_edition
 from nnunet_gmln.brats.labels import as_labels, check_values
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.lesions import Lesions, score_lesions
-from nnunet_gmln.evaluation.overlap import compare_masks, detection_rates, flat_scores
+from nnunet_gmln.evaluation.matching import score_one_to_one
+from nnunet_gmln.evaluation.overlap import MaskComparer, detection_rates
 from nnunet_gmln.evaluation.protocols import Protocol, get_protocol
-from nnunet_gmln.evaluation.surfaces import Spacing
 from nnunet_gmln.scans.masks import bounding_box
 
 Scores = dict[str, dict[str, float]]  # by region, then by metric
@@ -46,39 +46,55 @@ def score(
 ) -> Scores:
     """Like `evaluate_arrays`, for checked integer label maps and any protocol."""
     shape, spacing = reference.shape, tuple(map(float, spacing))
+    voxel_mm3, penalty = math.prod(spacing), protocol.penalty or math.hypot(*shape)
     margin = max((rule.dilation for rule in protocol.lesion_rules.values()), default=0)
     box = bounding_box(reference | prediction, margin)
     reference, prediction = np.ascontiguousarray(reference[box]), np.ascontiguousarray(prediction[box])
-    if not protocol.lesion_rules:
-        return {
-            region: _score_whole(
-                _select(reference, values), _select(prediction, values), shape, spacing, protocol
+    compare = MaskComparer(spacing, penalty=penalty, with_nsd=protocol.with_nsd)
+    true, predicted = lesions_of(reference, protocol), lesions_of(prediction, protocol, voxel_mm3)
+
+    scores = {}
+    for region, values in protocol.regions.items():
+        if protocol.lesion_rules:
+            masks = true[region].mask, predicted[region].mask
+            found = compare(*masks) | score_lesions(
+                true[region],
+                predicted[region],
+                compare,
+                is_scored=true[region].sizes * spacing[0] * spacing[1] * spacing[2]
+                > protocol.lesion_rules[region].threshold,
+                counts_false_positives=protocol.counts_false_positives,
             )
-            for region, values in protocol.regions.items()
+        else:
+            masks = _select(reference, values), _select(prediction, values)
+            if protocol.one_to_one:
+                own = bounding_box(masks[0] | masks[1])
+                found = score_one_to_one(
+                    masks[0][own], masks[1][own], spacing, penalty, protocol.small_lesions
+                )
+            else:
+                found = compare(*masks)
+        scores[region] = {
+            **found,
+            **detection_rates(*masks, math.prod(shape)),
+            "reference_ml": int(np.count_nonzero(masks[0])) * (voxel_mm3 / 1000),
+            "prediction_ml": int(np.count_nonzero(masks[1])) * (voxel_mm3 / 1000),
         }
-    true, predicted = (
-        _lesions(reference, protocol, predicted=False),
-        _lesions(prediction, protocol, predicted=True),
-    )
-    return {
-        region: _score_whole(true[region].mask, predicted[region].mask, shape, spacing, protocol)
-        | _score_by_lesion(true[region], predicted[region], region, shape, spacing, protocol)
-        for region in protocol.regions
-    }
+    return scores
 
 
-def _select(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
-    return reduce(np.logical_or, (labels == value for value in values), np.zeros(labels.shape, bool))
-
-
-def _lesions(labels: np.ndarray, protocol: Protocol, *, predicted: bool) -> dict[str, Lesions]:
+def lesions_of(
+    labels: np.ndarray, protocol: Protocol, predicted_voxel_mm3: float | None = None
+) -> dict[str, Lesions]:
+    """By region, if the protocol groups lesions by dilation. Only a prediction comes with its voxel's volume."""
     found = {}
-    for region, values in {**protocol.regions, **protocol.bridges}.items():
+    for region, values in ({**protocol.regions, **protocol.bridges} if protocol.lesion_rules else {}).items():
         rule, mask = protocol.lesion_rules[region], _select(labels, values)
-        if not predicted:
+        if predicted_voxel_mm3 is None:
             found[region] = Lesions.group(mask, rule.dilation)
         elif protocol.groups_predictions:
-            found[region] = Lesions.group(mask, rule.dilation).larger_than(rule.threshold)
+            voxels = rule.threshold / (predicted_voxel_mm3 if protocol.erases_by_volume else 1)
+            found[region] = Lesions.group(mask, rule.dilation).larger_than(voxels)
         else:
             found[region] = Lesions.group(mask, 0)
     return {
@@ -87,43 +103,5 @@ def _lesions(labels: np.ndarray, protocol: Protocol, *, predicted: bool) -> dict
     }
 
 
-def _penalty(protocol: Protocol, shape: tuple[int, ...]) -> float:
-    return protocol.penalty or math.hypot(*shape)
-
-
-def _score_whole(
-    reference: np.ndarray,
-    prediction: np.ndarray,
-    shape: tuple[int, ...],
-    spacing: Spacing,
-    protocol: Protocol,
-) -> dict[str, float]:
-    voxel_ml = math.prod(spacing) / 1000
-    return {
-        **compare_masks(
-            reference, prediction, spacing, penalty=_penalty(protocol, shape), with_nsd=protocol.with_nsd
-        ),
-        **detection_rates(reference, prediction, math.prod(shape)),
-        "reference_ml": int(np.count_nonzero(reference)) * voxel_ml,
-        "prediction_ml": int(np.count_nonzero(prediction)) * voxel_ml,
-    }
-
-
-def _score_by_lesion(
-    reference: Lesions,
-    prediction: Lesions,
-    region: str,
-    shape: tuple[int, ...],
-    spacing: Spacing,
-    protocol: Protocol,
-) -> dict[str, float]:
-    penalty = _penalty(protocol, shape)
-    return score_lesions(
-        reference,
-        prediction,
-        partial(compare_masks, spacing=spacing, penalty=penalty, with_nsd=protocol.with_nsd),
-        is_scored=reference.sizes * spacing[0] * spacing[1] * spacing[2]
-        > protocol.lesion_rules[region].threshold,
-        missed=flat_scores(0, penalty, protocol.with_nsd),
-        perfect=flat_scores(1, 0, protocol.with_nsd),
-    )
+def _select(labels: np.ndarray, values: Sequence[int]) -> np.ndarray:
+    return reduce(np.logical_or, (labels == value for value in values), np.zeros(labels.shape, bool))

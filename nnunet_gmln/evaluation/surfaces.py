@@ -29,15 +29,32 @@ def hd95(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> flo
 
 def surface_dice(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> dict[str, float]:
     """The mean share of each mask's border voxels that lie within a tolerance of the other's."""
-    borders = border(reference), border(prediction)
-    shares = dict.fromkeys(NSD_TOLERANCES_MM, 0.0)
+    both = _border_distances(reference, prediction, spacing, within=1.01 * max(NSD_TOLERANCES_MM.values()))
+    return {
+        name: sum(float(np.mean(distances <= tolerance)) for distances in both) / (2 + 1e-8)
+        for name, tolerance in NSD_TOLERANCES_MM.items()
+    }
+
+
+def pooled_surface_scores(
+    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, tolerance: float
+) -> tuple[float, float]:
+    """HD95 as the percentile of both masks' border voxels together, and surface Dice."""
+    both = _border_distances(reference, prediction, spacing)
+    within = sum(float(np.mean(distances <= tolerance)) for distances in both) / 2
+    return float(np.percentile(np.concatenate(both), 95)), within
+
+
+def _border_distances(
+    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, within: float = np.inf
+) -> list[np.ndarray]:
+    """From each mask's border voxels to the other's, in no order. Exact up to `within` mm, larger beyond."""
+    borders, both = (border(reference), border(prediction)), []
     for source, target in (borders, borders[::-1]):
-        points = _coordinates(source)
-        nearest = _Targets(target, spacing).nearest(points, within=1.01 * max(NSD_TOLERANCES_MM.values()))
-        distances = _length(points - nearest, spacing)
-        for name, tolerance in NSD_TOLERANCES_MM.items():
-            shares[name] += float(np.mean(distances <= tolerance))
-    return {name: share / (2 + 1e-8) for name, share in shares.items()}
+        points = _coordinates(source & ~target)
+        apart = _length(points - _Targets(target, spacing).nearest(points, within), spacing)
+        both.append(np.pad(apart, (0, int(np.count_nonzero(source)) - len(points))))
+    return both
 
 
 class _Targets:

@@ -1,5 +1,6 @@
 import csv
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -46,3 +47,19 @@ def test_bad_input_gives_a_message(pair, options, cause):
     assert result.returncode == 1
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_bad_case_is_named_and_the_others_are_scored(pair, tmp_path):
+    for name in ("cut", "good", "missing"):
+        shutil.copy(pair[0], pair[0].with_name(f"{name}.nii.gz"))
+    pair[0].unlink()
+    save(tmp_path / "out/good.nii.gz", np.zeros((20, 20, 20), np.uint8))
+    (tmp_path / "out/cut.nii.gz").write_bytes(pair[1].read_bytes()[:-9])
+    table = tmp_path / "scores.csv"
+    result = run_without_torch(
+        "evaluate", pair[0].parent, tmp_path / "out", "--edition", "2021", "--csv", table
+    )
+    assert result.returncode == 1 and "cases: 1" in result.stdout and "2 of 3 cases" in result.stderr
+    rows = {row["case"]: row for row in csv.DictReader(table.read_text().splitlines())}
+    assert rows["good"]["dice"] and not rows["cut"]["dice"]
+    assert "cut short" in rows["cut"]["problem"] and "no prediction" in rows["missing"]["problem"]

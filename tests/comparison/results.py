@@ -9,9 +9,14 @@ import SimpleITK as sitk
 from nnunet_gmln import workspace
 from nnunet_gmln.brats.editions import get_edition
 from nnunet_gmln.brats.record import describe_dataset
+from nnunet_gmln.plans_templates.recipe import Recipe
+from nnunet_gmln.results.basis import Basis, label_digest, setup_of
+from nnunet_gmln.results.fold import Fold
+from nnunet_gmln.results.folder import RunFolder
 
 DATASET = "Dataset004_Made"
 STOCK, GMLN, HMNET = "nnUNetTrainer", "nnUNetTrainerGMLN", "nnUNetTrainerHMNet"
+CONTROL, MUON = "nnUNetTrainerFastUNet_Muon", {"optimizer": "muon", "learning_rate": 0.002}
 ORGANS = {
     "channel_names": {"0": "CT"},
     "labels": {"background": 0, "=liver & <b>": 1, "cyst_$1$": 2, "ignore": 3},
@@ -28,6 +33,10 @@ def tumour(index):
     return labels
 
 
+def shifted(labels, _=None, by=1):
+    return np.roll(labels, by, axis=1)
+
+
 class Results:
     def __init__(
         self, root, monkeypatch, *, cases=15, edition="2021", truth=tumour, spacing=(2, 2, 2), described=None
@@ -40,8 +49,9 @@ class Results:
         self.described = described or describe_dataset(
             get_edition(edition), cases, skull_stripped=True, patients={}
         )
+        self.ending = self.described["file_ending"]
         for index, case in enumerate(self.cases):
-            self.write(self.preprocessed / "gt_segmentations" / f"{case}.nii.gz", truth(index))
+            self.write(self.preprocessed / "gt_segmentations" / (case + self.ending), truth(index))
 
     def write(self, path, voxels):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +60,17 @@ class Results:
         sitk.WriteImage(image, path)
 
     def add(
-        self, trainer, predict=None, *, folds=range(5), epochs=1000, plans="nnUNetPlans", shift=0, soft=None
+        self,
+        trainer,
+        predict=None,
+        *,
+        folds=range(5),
+        epochs=1000,
+        plans="nnUNetPlans",
+        shift=0,
+        soft=None,
+        recipe=None,
+        seed=None,
     ):
         """`predict` and `soft` take a case's labels and index, and give its mask and its probabilities."""
         run = self.folder / f"{trainer}__{plans}__3d_fullres"
@@ -69,7 +89,7 @@ class Results:
         for fold in folds:
             validation, files = run / f"fold_{fold}" / "validation", []
             for index in range((fold + shift) % 5, len(self.cases), 5):
-                labels, path = self.truth(index), validation / f"{self.cases[index]}.nii.gz"
+                labels, path = self.truth(index), validation / (self.cases[index] + self.ending)
                 self.write(path, predict(labels, index) if predict else labels)
                 if soft:
                     np.savez(validation / self.cases[index], probabilities=soft(labels, index))
@@ -77,4 +97,19 @@ class Results:
             (validation / "summary.json").write_text(json.dumps({"metric_per_case": files}))
             debug = {"num_epochs": str(epochs), "num_iterations_per_epoch": "250", "device": "cpu"}
             validation.with_name("debug.json").write_text(json.dumps(debug))
+            if recipe is not None:
+                settings = Recipe(epochs=epochs, seed=seed).updated(recipe).model_dump()
+                parts = {"network": {GMLN: "GMLN", HMNET: "HMNet"}.get(trainer, "PlainConvUNet")}
+                Fold(validation.parent).write_recipe({"settings": settings, "parts": parts})
         return run
+
+    def record_basis(self, run, fold, **changes):
+        """As if the fold had been trained on today's data, but for the changes."""
+        folder = RunFolder(run)
+        split = {"val": self.cases[fold::5], "train": sorted(set(self.cases) - set(self.cases[fold::5]))}
+        setup = setup_of(folder.plans, "3d_fullres", folder.dataset_json)
+        digests = (
+            {case: label_digest(self.preprocessed / "gt_segmentations" / f"{case}.nii.gz") for case in cases}
+            for cases in (changes.pop("train", split["train"]), split["val"])
+        )
+        folder.fold(fold).write_basis(Basis(setup | changes, *digests))

@@ -10,7 +10,9 @@ import pytest
 from nnunet_gmln.brats.importing import import_dataset
 from nnunet_gmln.brats.phantoms import write_phantoms
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.evaluation.folders import evaluate
+from nnunet_gmln.evaluation import rules
+from nnunet_gmln.evaluation.folders import IncompleteEvaluation, evaluate
+from nnunet_gmln.scans.volumes import read_volume, write_volume
 from tests.brats.support import edit, save, shift, store_as, use_nnunet_folders, voxels_of
 
 STOCK_CONVERTER = {
@@ -74,10 +76,25 @@ def test_paediatric_labels_without_a_4_are_ambiguous(folders):
 
 
 @pytest.mark.parametrize(
-    "name", ["{case}_seg.nii", "{case}-pred.nii.gz", "Net_{case}_pred_seg.nii.gz", "{case}/prediction.nii.gz"]
+    "name",
+    [
+        "{case}_seg.nii",
+        "{case}-pred.nii.gz",
+        "Net_{case}_pred_seg.nii.gz",
+        "{case}/prediction.nii.gz",
+        "{case}_seg.nii/inner.nii",
+    ],
 )
 def test_names_of_predictions(folders, name):
     assert is_perfect(evaluate(*folders(name=name)))
+
+
+def test_references_in_folders_that_are_named_like_files(folders):
+    download, out = folders()
+    for path in list(download.rglob("*.nii.gz")):
+        path.with_suffix("").mkdir()
+        path.rename(path.with_suffix("") / "scanner_17.nii.gz")
+    assert is_perfect(evaluate(download, out))
 
 
 def test_nnunets_output_is_read_through_its_dataset_json(folders, tmp_path, monkeypatch):
@@ -110,6 +127,51 @@ def test_labels_that_trade_places_are_noticed(folders):
     assert is_perfect(evaluate(*pair, prediction_edition="2023-gli", relabel={1: 2, 2: 1}))
 
 
+def note_edition(folder, edition):
+    for path in folder.rglob("*.nii.gz"):
+        volume = read_volume(path)
+        write_volume(path, volume.voxels, volume, edition)
+
+
+@pytest.mark.parametrize(
+    ("edition", "noted", "table"),
+    [
+        ("2024-gli", "2021", {3: 4, 4: 0}),
+        ("2021", "2024-gli", {4: 3, 0: 4}),
+        ("2023-gli", "msd", {1: 2, 2: 1}),
+        ("2024-ped", "2021", {1: 4, 2: 1, 3: 1, 4: 2}),
+        ("2023-gli", "2024-ped", {3: 1, 1: 3, 2: 4}),
+    ],
+)
+def test_a_mask_that_names_its_edition_is_translated_by_tissue(folders, edition, noted, table):
+    download, out = folders(edition, table)
+    note_edition(out, noted)
+    rows = evaluate(download, out, protocol="legacy").rows
+    assert [row["dice"] for row in rows] == [1] * 6
+
+
+def test_an_option_beats_the_note_and_a_reference_may_have_one_too(folders, tmp_path):
+    download, out = folders("2023-gli")
+    note_edition(out, "msd")
+    assert is_perfect(evaluate(download, out, prediction_edition="2023-gli"))
+    renamed = next(out.iterdir()).rename(tmp_path / "a.nii.gz")
+    assert evaluate(renamed, renamed).edition.name == "msd"
+
+
+def test_a_4_that_may_be_enhancing_tumour_is_not_scored_as_a_cavity(folders):
+    download, out = folders("2024-gli", {3: 4, 4: 0})
+    with pytest.raises(InputError, match="--prediction-edition 2021"):
+        evaluate(download, out)
+    assert {row["dice"] for row in evaluate(download, out, prediction_edition="2021").rows[:5]} == {1}
+    with pytest.raises(InputError, match="--edition 2021"):
+        evaluate(out, download)
+
+
+def test_a_model_that_finds_the_cavity_and_no_enhancing_tumour_is_scored(folders):
+    (scores, _) = evaluate(*folders("2024-gli", {3: 1})).scores.values()
+    assert (scores["ET"]["dice"], scores["RC"]["dice"]) == (0, 1)
+
+
 def test_a_poor_model_is_still_scored(folders):
     evaluation = evaluate(*folders("2023-gli", table={2: 1, 3: 1}))
     assert [row["dice"] for row in evaluation.rows if row["region"] == "ET"] == [0, 0]
@@ -124,7 +186,7 @@ def test_the_predictions_edition_says_nothing_about_the_references(tmp_path):
 def test_a_missing_prediction_is_an_error_unless_a_subset_is_meant(folders):
     download, out = folders()
     (out / "BraTS2021_00001.nii.gz").rename(out / "BraTS2021_00011.nii.gz")
-    with pytest.raises(InputError, match="1 of 2 cases: BraTS2021_00001"):
+    with pytest.raises(InputError, match=r"1 of 2 cases.*\nBraTS2021_00001: it has no prediction"):
         evaluate(download, out)
     evaluation = evaluate(download, out, only_predicted=True)
     assert is_perfect(evaluation, cases=1)
@@ -160,6 +222,19 @@ def test_all_bad_cases_are_listed(folders):
     edit(second, lambda voxels: voxels * 5)
     with pytest.raises(InputError, match=r"(?s)00000: .*cut short.*00001: .*label 5, 10, 20"):
         evaluate(download, out)
+
+
+def test_a_case_that_exhausts_memory_stops_no_other(folders, monkeypatch):
+    scored, score = [], rules.score
+
+    def fails_once(*given):
+        scored.append(None)
+        return score(*given) if len(scored) > 1 else np.empty(2**60, np.uint8)
+
+    monkeypatch.setattr(rules, "score", fails_once)
+    with pytest.raises(IncompleteEvaluation, match="00000: there is not enough memory") as raised:
+        evaluate(*folders(), workers=1)
+    assert is_perfect(raised.value.evaluation, cases=1)
 
 
 def test_plain_labels_with_an_ignore_label(tmp_path):

@@ -1,15 +1,27 @@
-"""Real and constructed pairs, against the output of the official scorers."""
+"""Real and generated pairs, against the output of the official scorers.
+
+official_values.csv is from BraTS-2023-Metrics at 43c9052 (for `legacy` with the older penalty), BraTS-2024-Metrics at
+f1131e3, and BraTS-evaluation 0.0.10 with panoptica 2.1.7 (`brats-parse-metrics mets --vol_threshold 27
+--overlap_threshold 0.2`, or `seg`).
+It leaves out the 2024 scorer's whole-region HD95 where that is of numbered lesions.
+"""
 
 import csv
+import math
 from collections import defaultdict
+from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
 import surface_distance
 
 from nnunet_gmln.evaluation import scoring
 from nnunet_gmln.evaluation.folders import evaluate
+from nnunet_gmln.evaluation.metrics import metrics_of
 from nnunet_gmln.scans.masks import bounding_box
-from tests.brats.support import SHARED_DATA, needs_shared_data
+from tests.brats.support import SHARED_DATA, needs_shared_data, save
+from tests.evaluation import generated
 
 METRICS = SHARED_DATA / "metrics"
 KEY = ("folder", "reference", "prediction", "protocol", "challenge", "relabel")
@@ -22,33 +34,65 @@ EDITIONS_2024 = {
 }
 
 
-def official_rows():
+generated_pairs = cache(generated.pairs)
+
+
+def official_rows(path, columns, named_by):
     rows = defaultdict(dict)
-    if METRICS.is_dir():
-        for row in csv.DictReader((METRICS / "expected.csv").read_text().splitlines()):
-            key, region = tuple(row.pop(column) for column in KEY), row.pop("region")
-            rows[key][region] = {metric: float(value) for metric, value in row.items() if value}
-    return [pytest.param(*key, regions, id="-".join(key[2:5])) for key, regions in rows.items()]
+    for row in csv.DictReader(path.read_text().splitlines() if path.is_file() else ()):
+        key, region = tuple(row.pop(column) for column in columns), row.pop("region")
+        rows[key][region] = {metric: float(value) for metric, value in row.items() if value}
+    return [pytest.param(*key, regions, id="-".join(key[named_by])) for key, regions in rows.items()]
+
+
+def files_of(pair, folder):
+    if pair in generated_pairs():
+        *masks, spacing = generated_pairs()[pair]
+        return [
+            save(folder / f"{index}.nii", mask, np.diag([*spacing, 1])) for index, mask in enumerate(masks)
+        ]
+    if not METRICS.is_dir():
+        pytest.skip("needs the real pairs")
+    source, name = pair.split("/")
+    rows = csv.DictReader((METRICS / "expected.csv").read_text().splitlines())
+    row = next(row for row in rows if row["prediction"] == f"{name}.nii.gz")
+    return [METRICS / source / side / row[side] for side in ("reference", "prediction")]
+
+
+@pytest.mark.parametrize(
+    ("pair", "protocol", "edition", "regions"),
+    official_rows(Path(__file__).with_name("official_values.csv"), ("pair", "protocol", "edition"), slice(3)),
+)
+def test_stored_official_values(tmp_path, pair, protocol, edition, regions):
+    evaluation = evaluate(
+        *files_of(pair, tmp_path), edition=edition, prediction_edition=edition, protocol=protocol
+    )
+    (scores,) = evaluation.scores.values()
+    assert set(scores) == set(regions)
+    for region, expected in regions.items():
+        assert set(metrics_of(evaluation.protocol)) <= set(scores[region])
+        if expected.get("lesion_hd95") == math.inf:  # which no mean can hold
+            expected["lesion_hd95"] = 373
+        found = {metric: scores[region][metric] for metric in expected}
+        assert found == pytest.approx(expected, abs=1e-6, rel=0, nan_ok=True)
 
 
 def hd95_by_the_library(evaluation, region):
     (pair,) = evaluation.pairing.pairs
-    true, predicted = evaluation.reference.read(pair.references), evaluation.prediction.read(pair.predictions)
+    read = evaluation.rules.masks(pair.predictions, evaluation.rules.reference.read(pair.references))
     # The protocol erases small predicted lesions first. The other metrics hold these masks to the official ones.
     masks = [
-        scoring._lesions(volume.voxels.T, evaluation.protocol, predicted=volume is predicted)[region].mask
-        for volume in (true, predicted)
+        scoring.lesions_of(read.true, evaluation.protocol)[region].mask,
+        scoring.lesions_of(read.predicted, evaluation.protocol, math.prod(read.spacing))[region].mask,
     ]
     box = bounding_box(masks[0] | masks[1], margin=2)
-    distances = surface_distance.compute_surface_distances(
-        *(mask[box] for mask in masks), predicted.grid.spacing
-    )
+    distances = surface_distance.compute_surface_distances(*(mask[box] for mask in masks), read.spacing)
     return surface_distance.compute_robust_hausdorff(distances, 95)
 
 
 @needs_shared_data
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
-@pytest.mark.parametrize((*KEY, "regions"), official_rows())
+@pytest.mark.parametrize((*KEY, "regions"), official_rows(METRICS / "expected.csv", KEY, slice(2, 5)))
 def test_official_values(folder, reference, prediction, protocol, challenge, relabel, regions):
     evaluation = evaluate(
         METRICS / folder / "reference" / reference,

@@ -8,6 +8,7 @@ import surface_distance
 from scipy import ndimage
 
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.evaluation import matching
 from nnunet_gmln.evaluation.lesions import Lesions
 from nnunet_gmln.evaluation.scoring import evaluate_arrays
 from nnunet_gmln.evaluation.surfaces import hd95, surface_dice
@@ -96,6 +97,27 @@ def test_2024_erases_small_predictions_and_gives_the_true_hd95():
     found = evaluate_arrays(reference, kept + boxes((55, 25, 25), size=2), edition="2024-gli")["ET"]
     assert found["hd95"] == pytest.approx(plain_hd95(reference > 0, kept > 0, (1, 1, 1)))
     assert (found["tp"], found["fp"], found["prediction_ml"]) == (2, 0, 1.024)
+
+
+def test_men_rt_erases_by_volume_and_forgives_false_positives():
+    reference = boxes((2, 2, 2), (20, 2, 2), value=1) + boxes((2, 20, 20), size=2, value=1)
+    prediction = boxes((3, 2, 2), value=1) + boxes((40, 20, 20), size=3, value=1)
+    prediction += boxes((50, 2, 2), size=2, value=1)
+    (region, found), *others = evaluate_arrays(
+        reference, prediction, (2, 1, 1), edition="2024-men-rt"
+    ).items()
+    # Of the invented lesions, 27 voxels are 54 mm3 and stay. The reference's 16 mm3 are not scored.
+    assert (region, others, found["tp"], found["fn"], found["fp"]) == ("GTV", [], 1, 1, 1)
+    assert found["lesion_dice"] == 0.75 / 2 and found["dice"] == 2 * 48 / (136 + 64 + 27)
+    assert found["lesion_hd95"] == pytest.approx((2 + math.hypot(60, 30, 30)) / 2)
+
+
+def test_2026_matches_noise_alike_without_the_lesions_that_overlap_nothing(monkeypatch):
+    masks = [3 * blobs(seed, 0.04, 1) for seed in (0, 1)]
+    whole = evaluate_arrays(*masks, edition="2025-met", protocol="brats2026")["ET"]
+    monkeypatch.setattr(matching, "_MOST_PAIRS", 0)
+    found = evaluate_arrays(*masks, edition="2025-met", protocol="brats2026")["ET"]
+    assert found["tp"] == whole["tp"] > 20 and found["lesion_dice"] == pytest.approx(whole["lesion_dice"])
 
 
 def test_2024_joins_lesions_along_one_cavity():
