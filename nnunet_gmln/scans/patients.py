@@ -23,6 +23,7 @@ _PATIENTS = [
     re.compile(form, re.IGNORECASE)
     for form in (
         r"(.*\d{5})[-_ ]\d{3}",
+        r"(.*pat(?:ient)?[-_ ]?\d+)[-_ ]\d+",
         r"((?:.*_)?sub[-_ ][^-_ ]+)[-_ ]ses[-_ ].*",
         rf"(.+?){_S}+(?:{_PLAIN_VISIT})(?:{_S}+(?:{_VISIT.pattern}))*",
         rf"(\D*\d.*?){_S}+(?:{_LIKELY_VISIT})",

@@ -21,7 +21,7 @@ class Kind(Enum):
     """A word's kind is the first of these patterns that it matches."""
 
     MODALITY = "|".join(form.pattern for form in MODALITY_SPELLINGS.values())
-    LABEL = r"d?segs?|segm|segmentations?|labels?|gt|(ground)?truth|annotations?|gtv|ot|glistrboost"
+    LABEL = r"d?segs?|segm|segmentations?|labels?|gt|ground|(ground)?truth|annotations?|gtv|ot|glistrboost"
     MASK = r"masks?|rois?"
     TUMOUR = r"tumou?rs?|lesions?"
     BRAIN = r"brain"
@@ -38,7 +38,7 @@ class Kind(Enum):
     UNSTRIPPED = r"unstripped|raw|orig(inal)?"
     PROCESSED = (
         r"bias|n[34]|norm(ali[sz]ed)?|(co)?reg(istered)?|resampled|\dmm|(pre)?proc(essed)?|defaced"
-        r"|atlas|(sri|mni)\d*|(to|in|on)[-_ ].+"
+        r"|copy|\(\d\)|atlas|(sri|mni)\d*|(to|in|on)[-_ ].+"
     )
     # How a scan was taken, or what a folder holds: neither tells one case or version from another.
     NEUTRAL = (
@@ -59,7 +59,7 @@ _KINDS = [(kind, re.compile(kind.value)) for kind in Kind]
 _WORD = re.compile(
     r"""
       (?<=[-_ ])(?i:(?:to|in|on)[-_ ](?:t1|t2|flair|sri|mni|atlas)[^\W_]*)  # names a target, not the file
-    | (?i:(?:pre|post)[-_ ]?(?:op|treat|surg|rt)[^\W_]* | glistrboost | w/o | \*)
+    | (?i:(?:pre|post)[-_ ]?(?:op|treat|surg|rt)[^\W_]* | glistrboost | w/o | \* | \(\d\))
     | (?i:tumou?r|lesion|brain)(?=(?i:mask|seg))
     | [^\W_]*?[a-z]{3}(?=[A-Z][a-z]{2})  # as in ManuallyCorrected
     | [^\W_]+

@@ -242,6 +242,24 @@ LAYOUTS = {
         ],
         [],
     ),
+    "series numbers first": (
+        [case("p1", "p1/{}", "5_t1_mprage 9_t1_mprage_post 6_t2_tse 7_t2_flair tumor")],
+        [],
+    ),
+    "masks in a folder of labels": ([case("p1", "images/p1_{}", SCANS, label="ground_truth/p1_mask")], []),
+    "second downloads": ([case("p1", "p1_{}")], [f"p1_{role} (1)" for role in PLAIN.split()]),
+    "a visit before a bare role": (
+        [case(f"p1_{v}", f"p1/{v}_{{}}", patient="p1") for v in ("pre", "post")],
+        [],
+    ),
+    "numbered scans of named people": (
+        [case(f"{p}_scan{n}", f"{p}/scan{n}/{{}}", patient=p) for p in ("ann", "bob") for n in "12"],
+        [],
+    ),
+    "a tool's copy within a case": (
+        [case("p1", "p1/{}"), case("toolbox", "p1/toolbox/{}", patient="p1")],
+        [],
+    ),
     "names that hold a role": (
         [case(name, f"{name}_{{}}") for name in ("T2_cohort_01", "GT_7", "FL_3", "pat_c")],
         [],

@@ -38,7 +38,7 @@ def _label_rank(label: Finding) -> tuple[bool, ...]:
     return (
         Kind.CORRECTED in kinds,
         Kind.AUTOMATIC not in kinds,
-        not label.tail and not kinds & {Kind.MODALITY, Kind.MASK},
+        not label.tail and not kinds & {Kind.MODALITY, Kind.MASK, Kind.PROCESSED},
     )
 
 

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from nnunet_gmln.scans import names
 from nnunet_gmln.scans.discovery.roles import Finding, Scope
 from nnunet_gmln.scans.names import LABEL, case_key, has_digit
-from nnunet_gmln.scans.patients import is_visit
+from nnunet_gmln.scans.patients import is_visit, patient_name
 
 _Item = TypeVar("_Item")
 
@@ -20,6 +20,13 @@ class Group:
     own_name: str  # what the files call the case; empty if only folders name it
     findings: list[Finding] = field(default_factory=list)
     patient: str | None = None
+
+    def __post_init__(self) -> None:
+        if (
+            is_visit(self.own_name, of=self.scope[-1] if self.scope[1:] else "")
+            and not self.own_name.isdigit()
+        ):
+            self.scope, self.own_name = (*self.scope, self.own_name), ""  # p01/preop_t1 is p01/preop/t1.
 
     @property
     def name(self) -> str:
@@ -33,7 +40,7 @@ class Group:
 
     @property
     def roles(self) -> set[str | int | None]:
-        return {finding.role for finding in self.findings}
+        return _roles(self.findings)
 
 
 def split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
@@ -47,7 +54,8 @@ def group_findings(findings: Sequence[Finding]) -> list[Group]:
     scans = [finding for finding in findings if finding.role != LABEL]
     groups = [
         group
-        for alike in split(scans, lambda finding: (finding.scope, case_key(finding.head)))
+        for neighbours in split(scans, lambda finding: finding.scope)
+        for alike in split(_without_series_numbers(neighbours), lambda finding: case_key(finding.head))
         for by_tail in _split_by_tail(alike)
         for group in _split_by_examination(by_tail)
     ]
@@ -58,40 +66,47 @@ def group_findings(findings: Sequence[Finding]) -> list[Group]:
     return groups + _attach_labels([finding for finding in findings if finding.role == LABEL], groups)
 
 
-def _split_by_tail(findings: Sequence[Finding]) -> Iterator[Group]:
+def _without_series_numbers(findings: Sequence[Finding]) -> Sequence[Finding]:
+    """Converters put a series' number first (`5_t1`, `7_t2`), where no two files of a folder share it."""
+    numbers = {finding.head for finding in findings if re.fullmatch(r"\d{1,4}", finding.head)}
+    if len(numbers) == len(findings) < 2 * len(roles := {each.role for each in findings}) and len(roles) > 2:
+        return [replace(finding, head="", tail="") for finding in findings]
+    return findings
+
+
+def _split_by_tail(findings: Sequence[Finding]) -> list[Group]:
     """Unknown words behind the role name a case (`t1_p01`), or only describe a file (`t1_series5`)."""
     scope, head = findings[0].scope, Counter(finding.head for finding in findings).most_common(1)[0][0]
-    plain = Group(scope, head, [finding for finding in findings if not finding.tail])
-    plain_roles, tailed = plain.roles, []
-    for alike in split((finding for finding in findings if finding.tail), lambda f: case_key(f.tail)):
-        group, tail = Group(scope, names.joined(head, alike[0].tail), alike), alike[0].tail
-        if (
-            group.roles <= plain_roles
-            and not is_visit(tail)
-            and (len(group.roles) == 1 or not has_digit(tail))
-        ):
-            plain.findings += [replace(finding, words=finding.words | {"processed"}) for finding in alike]
+    plain = [finding for finding in findings if not finding.tail]
+    plain_roles, tailed = _roles(plain), {}
+    for alike in split((finding for finding in findings if finding.tail), lambda each: case_key(each.tail)):
+        tail, roles = alike[0].tail, _roles(alike)
+        if roles <= plain_roles and not is_visit(tail) and (len(roles) == 1 or not has_digit(tail)):
+            plain += [replace(finding, words=finding.words | {"processed"}) for finding in alike]
         else:
-            tailed.append(group)
-    if len(tailed) == 1 and not plain.findings:
-        tail = tailed[0].findings[0].tail
-        name_cases = has_digit(tail) or is_visit(tail)
-    else:
-        one_role = len({finding.role for finding in findings}) == 1
-        name_cases = one_role or any(
-            len(group.roles) > 1 or is_visit(group.findings[0].tail) for group in tailed
+            tailed[tail] = alike
+    if not _tails_name_cases(tailed, plain):
+        return [Group(scope, head, plain + [finding for alike in tailed.values() for finding in alike])]
+    groups = [Group(scope, head, plain)] if plain else []
+    for tail, alike in tailed.items():
+        head_is_patient = has_digit(head) and (plain or not has_digit(tail))
+        groups.append(
+            Group(scope, names.joined(head, tail), alike, patient_name(head) if head_is_patient else None)
         )
-    for group in tailed:
-        if name_cases:
-            if has_digit(head) and len(tailed) > 1 and not has_digit(group.findings[0].tail):
-                group.patient = head
-            if not head and is_visit(group.own_name):
-                group = Group((*scope, group.own_name), "", group.findings)
-            yield group
-        else:
-            plain.findings += group.findings
-    if plain.findings:
-        yield plain
+    return groups
+
+
+def _tails_name_cases(tailed: Mapping[str, Sequence[Finding]], plain: Sequence[Finding]) -> bool:
+    if any(map(is_visit, tailed)):
+        return True
+    if len(tailed) == 1 and not plain:
+        return has_digit(*tailed)
+    roles = list(map(_roles, tailed.values()))
+    return any(len(shared) > 1 for shared in roles) or len(_roles(plain).union(*roles)) == 1
+
+
+def _roles(findings: Iterable[Finding]) -> set[str | int | None]:
+    return {finding.role for finding in findings}
 
 
 def _split_by_examination(group: Group) -> list[Group]:

@@ -7,7 +7,7 @@ from nnunet_gmln.scans import names
 from nnunet_gmln.scans.discovery.grouping import Group, split
 from nnunet_gmln.scans.discovery.roles import Scope
 from nnunet_gmln.scans.names import case_key, has_digit
-from nnunet_gmln.scans.patients import is_visit
+from nnunet_gmln.scans.patients import is_visit, patient_name
 
 
 def name_groups(groups: Sequence[Group]) -> list[tuple[str, str | None]]:
@@ -28,8 +28,19 @@ def name_groups(groups: Sequence[Group]) -> list[tuple[str, str | None]]:
             if counts[case_key(name)] > 1 and depths[folders] < len(folders)
         }
         if not deeper:
-            return list(zip(_distinct(named), map(_patient, groups, taken), strict=True))
+            break
         depths.update(deeper)
+    distinct, patients = _distinct(named), list(map(_patient, groups, taken))
+    # A case within another's own folder is some tool's output for that person.
+    owners = {
+        group.scope: patient or patient_name(name)
+        for group, name, patient in zip(groups, distinct, patients, strict=True)
+        if not group.own_name and group.scope[1:]
+    }
+    for index, group in enumerate(groups):
+        above_it = (group.scope[:end] for end in range(2, len(group.scope)))
+        patients[index] = next(filter(None, map(owners.get, above_it)), patients[index])
+    return list(zip(distinct, patients, strict=True))
 
 
 def _drop_shared_prefixes(groups: Sequence[Group]) -> None:
@@ -61,7 +72,8 @@ def _patient(group: Group, taken: Scope) -> str | None:
         return group.patient
     if case_key(group.name) in map(case_key, group.scope[: -len(taken)]):  # p01/first/p01_t1
         return group.name
-    if not group.own_name and not has_digit(group.name) and has_digit(taken[-1]):  # p01/first/t1
+    is_occasion = is_visit(group.name) or (not has_digit(group.name) and has_digit(taken[-1]))
+    if is_occasion and not group.own_name:  # smith/scan1/t1, p01/first/t1
         return names.joined(*taken)
     return None
 

@@ -55,6 +55,7 @@ class Reader:
     def __init__(self, tree: Tree, channels: Sequence[str], decathlon: bool) -> None:
         self._tree, self._channels, self._decathlon = tree, channels, decathlon
         self._parse = cache(lambda name: names.parse(name, channels))
+        self._scope = cache(self._read_folder)
         self._parsed = {path: parsed for _, paths in tree.images() for path, parsed in self._parse_all(paths)}
         self._roles_under: dict[Path, set[str]] = defaultdict(set)
         for path, parsed in self._parsed.items():
@@ -98,8 +99,8 @@ class Reader:
         nnunet = _NNUNET_FOLDER.fullmatch(folder.name)
         if parsed.role and not parsed.tail:
             return finding
-        if folder.name.lower() in ("labels", "labelstr", "labelsts"):
-            return replace(as_named if nnunet or not parsed.anchor else finding, role=LABEL)
+        if folder.name.lower() in ("labels", "labelstr", "labelsts") and (nnunet or not parsed.anchor):
+            return replace(as_named, role=LABEL)
         numbered = re.fullmatch(r"(.+)_(0\d{3})", stem)
         if numbered and folder_role is None and (nnunet or self._parse(numbered[1]).head):
             return replace(as_named, role=int(numbered[2]), head=numbered[1])
@@ -110,20 +111,23 @@ class Reader:
             return replace(as_named, role=STACK)
         if parsed.role:
             return finding
+        if folder_role == LABEL and parsed.anchor and names.role_of(None, {Kind.LABEL, *parsed.kinds}):
+            return replace(finding, role=LABEL)
         if parsed.anchor or (Kind.DERIVED in parsed.kinds and len(self._channels) > 1):
             return None
         rest = stem * any(not word.kind for word in words_of(stem))
         if folder_role:
             head, tail = (rest, "") if folder_role == LABEL else ("", rest)
             return replace(finding, role=folder_role, head=head, tail=tail)
-        if len(self._channels) == 1 and not (
-            names.modality_of(self._channels[0]) and self._roles_under[folder]
-        ):
+        among_named_scans = names.modality_of(self._channels[0]) and self._roles_under[folder]
+        if len(self._channels) == 1 and not among_named_scans:
             return replace(as_named, role=0)
+        outline = self._parse(f"{stem}_mask")  # as in ID_tumor
+        if outline.role == LABEL and not outline.tail:
+            return replace(finding, role=LABEL, head=outline.head, words=outline.words | words)
         return None
 
-    @cache  # noqa: B019 (a reader lives for one search)
-    def _scope(self, folder: Path) -> tuple[Scope, frozenset[str], str | None]:
+    def _read_folder(self, folder: Path) -> tuple[Scope, frozenset[str], str | None]:
         """The folders that name something, the known words of the others, and the role that those give."""
         root = self._tree.root
         if folder == root:
