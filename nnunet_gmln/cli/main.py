@@ -15,6 +15,7 @@ _MODULES = (
     "plans",
     "predict",
     "export",
+    "info",
     "evaluate",
     "crossval",
     "compare",
