@@ -100,12 +100,21 @@ class FoldTask:
         raise RuntimeError(f"{job} failed. See {job.log}")
 
     def _note_stop(self, *_: Any) -> None:
-        self._is_being_stopped = True
+        if not self._is_being_stopped:
+            self._is_being_stopped = True
+            _requeue_if_preempted(os.environ["SLURM_JOB_ID"])
 
     def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(FoldTask(), job)
+
+
+def _requeue_if_preempted(job_id: str) -> None:
+    """Many clusters cancel such a job, with the same signal as scancel sends. Only its record tells them apart."""
+    record = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True).stdout
+    if re.search(r"\bJobState=PREEMPTED|\bPreemptTime=\d", record):
+        subprocess.run(["scontrol", "requeue", job_id], check=False)
 
 
 @contextmanager

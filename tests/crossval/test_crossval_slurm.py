@@ -1,10 +1,13 @@
 """The cluster must share pytest's temporary folder, as one with a single node does."""
 
+import os
 import subprocess
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 
+from nnunet_gmln.crossval import slurm
 from nnunet_gmln.crossval.slurm import job_name, minutes_of, sbatch_options
 from nnunet_gmln.crossval.study import Study
 from nnunet_gmln.errors import InputError
@@ -69,6 +72,40 @@ def test_the_warning_before_a_time_limit_requeues_and_a_failure_stops_no_other(c
 
 def test_a_refused_submission_is_a_message(cluster):
     assert "partition" in cluster.run(*ONE_FOLD, "--sbatch", "partition=no-such-thing", status=1)
+
+
+def test_a_job_takes_nothing_from_the_job_that_submits_it(cluster, monkeypatch):
+    for name, value in {
+        "SLURM_NTASKS": "64",
+        "SLURM_MEM_PER_CPU": "900",
+        "SLURM_CPU_BIND": "mask_cpu:0xf00",
+    }.items():
+        monkeypatch.setenv(name, value)
+    cluster.run(*ONE_FOLD)
+
+
+def test_only_the_users_own_settings_reach_sbatch(monkeypatch):
+    pytest.importorskip("submitit")
+    given = {"SLURM_NTASKS": "64", "SLURM_CONF": "site.conf", "SBATCH_ACCOUNT": "mine"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    with slurm._outside_any_job():
+        assert given.keys() & os.environ.keys() == {"SLURM_CONF", "SBATCH_ACCOUNT"}
+    assert given.items() <= os.environ.items()
+
+
+@pytest.mark.parametrize(
+    ("record", "is_requeued"),
+    [
+        ("JobState=RUNNING\n PreemptEligibleTime=2026-01-01T10:00:00 PreemptTime=2026-01-01T12:00:00", True),
+        ("JobState=COMPLETING\n PreemptEligibleTime=2026-01-01T10:00:00 PreemptTime=None", False),
+    ],
+)
+def test_a_preempted_job_requeues_itself_and_a_cancelled_one_does_not(monkeypatch, record, is_requeued):
+    run = Mock(return_value=Mock(stdout=record))
+    monkeypatch.setattr(subprocess, "run", run)
+    slurm._requeue_if_preempted("12")
+    assert (run.call_args.args[0] == ["scontrol", "requeue", "12"]) == is_requeued
 
 
 def test_the_users_resources_replace_ours():
