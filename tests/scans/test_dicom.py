@@ -11,6 +11,7 @@ from nnunet_gmln.scans.dicom import find_series
 from nnunet_gmln.scans.dicom_volumes import read_series
 from nnunet_gmln.scans.volumes import Volume
 from tests.scans.heads import grid, write_series
+from tests.scans.test_discovery import PLAIN, others, write
 from tests.scans.test_table import content, printed
 
 DESCRIPTIONS = {"T1": "AX T1 SE", "T1ce": "AX T1 SE +C", "T2": "t2_tse_tra", "FLAIR": "Ax T2 FLAIR"}
@@ -130,6 +131,15 @@ def test_people_and_days_in_one_folder_stay_apart_and_unnamed(tmp_path):
         assert detail not in output + repr(cases)
     mixed = case_from_files({"t1": cases[0].channels["T1"][0].path, "t2": cases[2].channels["T2"][0].path})
     assert "different patients" in mixed.problems[0]
+
+
+def test_converted_files_win_over_their_series(tmp_path):
+    write(tmp_path, [*others("nifti/p1/{}", PLAIN), *others("p2/p2_{}", PLAIN)])
+    for folder in ("dicom/p1/study", "p2/export", "dicom/p3"):
+        write_study(lambda _, folder=folder: tmp_path / folder, patient=folder)
+    cases = find_cases(tmp_path)
+    assert {case.name: len(case.files) for case in cases} == {"p1": 5, "p2": 5, "p3": 12}
+    assert len(why_unused(tmp_path, cases)) == 8
 
 
 def test_a_folder_stands_for_its_only_series(tmp_path):

@@ -51,14 +51,14 @@ def split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list
 
 
 def group_findings(findings: Sequence[Finding]) -> list[Group]:
-    scans = [finding for finding in findings if finding.role != LABEL]
+    scans = [finding for finding in findings if finding.role != LABEL and not finding.source.series]
     groups = [
         group
         for neighbours in split(scans, lambda finding: finding.scope)
         for alike in split(_without_series_numbers(neighbours), lambda finding: case_key(finding.head))
-        for by_tail in _split_by_tail(alike)
-        for group in _split_by_examination(by_tail)
+        for group in _split_by_tail(alike)
     ]
+    groups += _groups_of_series([finding for finding in findings if finding.source.series], groups)
     _prefer_brats_folders(groups)
     groups = [
         merged for alike in split(groups, lambda group: case_key(group.name)) for merged in _merge(alike)
@@ -109,20 +109,36 @@ def _roles(findings: Iterable[Finding]) -> set[str | int | None]:
     return {finding.role for finding in findings}
 
 
+def _groups_of_series(findings: Sequence[Finding], converted: Sequence[Group]) -> list[Group]:
+    """Series that lie with a case's image files, or under its name, are taken for what those were made from."""
+    converted = [group for group in converted if group.roles != {None}]
+    in_scope, known = (
+        Counter(group.scope for group in converted),
+        {case_key(group.name) for group in converted},
+    )
+    groups = []
+    for alike in split(findings, lambda finding: finding.scope):
+        group = Group(scope := alike[0].scope, "", alike)
+        lies_with_one = any(in_scope[scope[:end]] == 1 for end in range(1, len(scope) + 1))
+        if not lies_with_one and known.isdisjoint(map(case_key, (group.name, *scope[1:]))):
+            groups += _split_by_examination(group)
+    return groups
+
+
 def _split_by_examination(group: Group) -> list[Group]:
     """DICOM headers tell the people, and the days, that share a folder."""
     series = [(finding, finding.source.series) for finding in group.findings if finding.source.series]
     people = split(series, lambda pair: pair[1].person)
     if len({(each.person, each.day) for _, each in series}) < 2:
         return [group]
-    parts = [Group(group.scope, group.own_name, [each for each in group.findings if not each.source.series])]
+    parts = []
     for number, person in enumerate(people, start=1):
         patient = names.joined(group.name, f"person{number}" * (len(people) > 1))
         days = sorted(split(person, lambda pair: pair[1].day), key=lambda pairs: pairs[0][1].day)
         for visit, day in enumerate(days, start=1):
             name = names.joined(patient, f"visit{visit}" * (len(days) > 1))
             parts.append(Group(group.scope, name, [finding for finding, _ in day], patient))
-    return [part for part in parts if part.findings]
+    return parts
 
 
 def _prefer_brats_folders(groups: Sequence[Group]) -> None:
