@@ -15,7 +15,13 @@ from nnunet_gmln.comparison.costs import FoldCost, ensemble_cost, run_cost
 from nnunet_gmln.comparison.ensembles import Ensemble, named_ensembles, usual_ensembles
 from nnunet_gmln.comparison.findings import EdgeWeights, Endpoint, Findings, Repeat, Row, Training
 from nnunet_gmln.comparison.outcomes import MaskSet, Scored, score_all
-from nnunet_gmln.comparison.pairing import Budget, budget_of, choose_baselines, folds_by_case
+from nnunet_gmln.comparison.pairing import (
+    Budget,
+    budget_of,
+    check_folds_agree,
+    choose_baselines,
+    folds_by_case,
+)
 from nnunet_gmln.comparison.references import References
 from nnunet_gmln.comparison.rows import POSTPROCESSED, add_differences, listed, rename
 from nnunet_gmln.comparison.runs import Method, Run, find_methods, the_method
@@ -55,6 +61,8 @@ class Comparison:
 
     def findings(self, progress: Progress | None = None) -> Findings:
         with Cache(self.output) as cache:
+            for run in self._runs:
+                check_folds_agree(run, cache)
             costs = {
                 method: [FoldCost.of(fold, cache) for run in method.runs for fold in run.finished]
                 for method in self._methods

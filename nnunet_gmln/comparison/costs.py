@@ -32,8 +32,7 @@ class FoldCost:
 
     @classmethod
     def of(cls, fold: Fold, cache: Cache) -> Self:
-        path, key = fold.final_checkpoint, f"checkpoint/{fold.path.parent.name}/{fold.path.name}"
-        stored = cache.get(key, [path], lambda: _from_checkpoint(fold)) if path.is_file() else {}
+        stored = checkpoint_facts(fold, cache)
         planned, per_epoch = fold.budget()
         epochs = stored.get("epochs") or planned
         return cls(
@@ -79,11 +78,17 @@ def count_parameters(weights: Mapping[str, Any]) -> int:
     return sum({tensor.data_ptr(): tensor.numel() for tensor in tensors}.values())
 
 
+def checkpoint_facts(fold: Fold, cache: Cache) -> dict[str, Any]:
+    """Empty without a final checkpoint that can be read."""
+    path, key = fold.final_checkpoint, f"checkpoint/{fold.path.parent.name}/{fold.path.name}"
+    return cache.get(key, [path], lambda: _from_checkpoint(fold)) if path.is_file() else {}
+
+
 def _from_checkpoint(fold: Fold) -> dict[str, Any]:
-    from nnunet_gmln.results.checkpoints import cautions, read_checkpoint
+    from nnunet_gmln.results.checkpoints import cautions, read_checkpoint, setup_in
 
     try:
-        checkpoint = read_checkpoint(fold.final_checkpoint)
+        checkpoint = read_checkpoint(fold.final_checkpoint, verified=False)
     except InputError:
         return {}  # The masks can still be scored.
     log = checkpoint.get("logging", {})
@@ -92,6 +97,7 @@ def _from_checkpoint(fold: Fold) -> dict[str, Any]:
     return {
         "parameters": count_parameters(checkpoint["network_weights"]),
         "cautions": cautions(checkpoint, fold),
+        "setup": setup_in(checkpoint),
         "epochs": checkpoint.get("current_epoch"),
         # Summing epochs leaves out the time that an interrupted run lay idle.
         "seconds": list(accumulate(float(end - start) for start, end, _ in epochs)),

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 
+from nnunet_gmln.comparison.cache import Cache
+from nnunet_gmln.comparison.costs import checkpoint_facts
 from nnunet_gmln.comparison.runs import Method, Run
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.results import logs
@@ -67,7 +69,6 @@ def folds_by_case(runs: Sequence[Run]) -> dict[str, int]:
     first = runs[0]
     cases: dict[int, tuple[Run, Sequence[str]]] = {}
     for run in runs:
-        _check_folds_agree(run)
         for key in ("labels", "regions_class_order"):
             if run.folder.dataset_json.get(key) != first.folder.dataset_json.get(key):
                 raise InputError(f"{first.name} and {run.name} were trained with different {key}. {_CHOOSE}")
@@ -91,10 +92,14 @@ def folds_by_case(runs: Sequence[Run]) -> dict[str, int]:
     return folds
 
 
-def _check_folds_agree(run: Run) -> None:
+def check_folds_agree(run: Run, cache: Cache) -> None:
     """The folds share one dataset.json and plans.json, which stock's trainer replaces whenever a fold starts."""
     setup = setup_of(run.folder.plans, run.folder.configuration_name, run.folder.dataset_json)
-    recorded = {fold.name: basis.setup for fold in run.finished if (basis := fold.basis())}
+    recorded = {
+        fold.name: own
+        for fold in run.finished
+        if (own := basis.setup if (basis := fold.basis()) else checkpoint_facts(fold, cache).get("setup"))
+    }
     for name, own in recorded.items():
         if changed := setup_changes(own, setup, BOUND_TO_THE_WEIGHTS):
             raise InputError(

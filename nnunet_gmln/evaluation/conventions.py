@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from nnunet_gmln.brats.editions import Edition, Tissue
 from nnunet_gmln.brats.record import Record
-from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import read_json
+from nnunet_gmln.results.basis import labels_of
 
 # How many levels above such a folder nnU-Net keeps dataset.json.
 _DEPTHS = {"labelsTr": 1, "labelsTs": 1, "gt_segmentations": 1, "postprocessed": 1, "validation": 2}
@@ -43,12 +43,9 @@ class Convention:
     def of_dataset(cls, path: Path) -> Self | None:
         """None unless `path` is an nnU-Net dataset.json; the Decathlon's has the same name."""
         content = read_json(path, dict)
-        if "background" not in content.get("labels", ()):
+        if not isinstance(content.get("labels"), dict) or "background" not in content["labels"]:
             return None
-        try:
-            declared = {name: _values(values) for name, values in content["labels"].items()}
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise InputError(f"{path}: its labels are not whole numbers by name.") from error
+        declared = {name: tuple(values) for name, values in labels_of(content).items()}
         ignore = declared.pop("ignore", (None,))[0]
         regions = {name: values for name, values in declared.items() if any(values)}
         if record := Record.of(content):
@@ -78,10 +75,6 @@ class Convention:
         ):  # Editions without them count a cyst as core, and a cavity as no tumour.
             values = {Tissue.CYST: values[Tissue.NECROSIS], Tissue.CAVITY: 0} | values
         return {value: values[tissue] for value, tissue in self.tissues.items() if tissue in values}
-
-
-def _values(declared: Any) -> tuple[int, ...]:
-    return tuple(map(int, declared)) if isinstance(declared, list) else (int(declared),)
 
 
 def _named_tissues(regions: Mapping[str, tuple[int, ...]], painted: list[int] | None) -> dict[int, Tissue]:

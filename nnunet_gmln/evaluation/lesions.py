@@ -58,7 +58,7 @@ class Lesions:
     def _renumbered(self, numbers: np.ndarray) -> Self:
         if np.array_equal(numbers, np.arange(len(numbers))):
             return self
-        reach = numbers.astype(np.min_scalar_type(numbers.max()))[self.reach]
+        reach = numbers.astype(np.min_scalar_type(numbers.max())).take(self.reach)
         return type(self)(self.mask & (reach > 0), reach)
 
     def _touching(self, other: Self) -> set[tuple[int, int]]:

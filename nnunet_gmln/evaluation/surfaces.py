@@ -1,6 +1,6 @@
 """Distances between the surfaces of two non-empty 3-D boolean masks."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -13,6 +13,7 @@ NSD_TOLERANCES_MM = {"nsd_05": 0.5, "nsd_10": 1.0}
 
 _BLOCK = 4  # voxels
 _FEW_POINTS = 2000
+_FEW_STEPS = 343
 
 _surface_areas = lru_cache(maxsize=16)(create_table_neighbour_code_to_surface_area)
 
@@ -29,7 +30,11 @@ def hd95(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> flo
 
 def surface_dice(reference: np.ndarray, prediction: np.ndarray, spacing: Spacing) -> dict[str, float]:
     """The mean share of each mask's border voxels that lie within a tolerance of the other's."""
-    both = _border_distances(reference, prediction, spacing, within=1.01 * max(NSD_TOLERANCES_MM.values()))
+    reach = (1.01 * max(NSD_TOLERANCES_MM.values()) / np.array(spacing)).astype(int)
+    measure = (
+        partial(_nearby_distances, reach=reach) if np.prod(2.0 * reach + 1) <= _FEW_STEPS else _distances
+    )
+    both = [measure(source, target, spacing) for source, target in _borders(reference, prediction)]
     return {
         name: sum(float(np.mean(distances <= tolerance)) for distances in both) / (2 + 1e-8)
         for name, tolerance in NSD_TOLERANCES_MM.items()
@@ -40,21 +45,37 @@ def pooled_surface_scores(
     reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, tolerance: float
 ) -> tuple[float, float]:
     """HD95 as the percentile of both masks' border voxels together, and surface Dice."""
-    both = _border_distances(reference, prediction, spacing)
+    both = [_distances(source, target, spacing) for source, target in _borders(reference, prediction)]
     within = sum(float(np.mean(distances <= tolerance)) for distances in both) / 2
     return float(np.percentile(np.concatenate(both), 95)), within
 
 
-def _border_distances(
-    reference: np.ndarray, prediction: np.ndarray, spacing: Spacing, within: float = np.inf
-) -> list[np.ndarray]:
-    """From each mask's border voxels to the other's, in no order. Exact up to `within` mm, larger beyond."""
-    borders, both = (border(reference), border(prediction)), []
-    for source, target in (borders, borders[::-1]):
-        points = _coordinates(source & ~target)
-        apart = _length(points - _Targets(target, spacing).nearest(points, within), spacing)
-        both.append(np.pad(apart, (0, int(np.count_nonzero(source)) - len(points))))
-    return both
+def _borders(reference: np.ndarray, prediction: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """In both orders."""
+    first, second = border(reference), border(prediction)
+    return [(first, second), (second, first)]
+
+
+def _distances(source: np.ndarray, target: np.ndarray, spacing: Spacing) -> np.ndarray:
+    """From each voxel of one mask to the other, in no order."""
+    points = _coordinates(source & ~target)
+    apart = _length(points - _Targets(target, spacing).nearest(points), spacing)
+    return np.pad(apart, (0, int(np.count_nonzero(source)) - len(points)))
+
+
+def _nearby_distances(
+    source: np.ndarray, target: np.ndarray, spacing: Spacing, reach: np.ndarray
+) -> np.ndarray:
+    """Several times faster than `_distances`, but infinite past the tolerances, which lie within `reach` voxels."""
+    source, target = (np.pad(mask, np.column_stack([reach, reach])) for mask in (source, target))
+    steps = np.argwhere(np.ones(2 * reach + 1)) - reach
+    lengths, points = _length(steps, spacing), np.flatnonzero(source)
+    strides = np.array([target.shape[1] * target.shape[2], target.shape[2], 1])
+    distances = np.full(len(points), np.inf)
+    for index in np.argsort(-lengths):
+        if lengths[index] <= max(NSD_TOLERANCES_MM.values()):
+            distances[target.take(points + steps[index] @ strides)] = lengths[index]
+    return distances
 
 
 class _Targets:
@@ -62,10 +83,9 @@ class _Targets:
         self._points, self._spacing = _coordinates(mask), spacing
         self._tree = KDTree(self._points * spacing, leafsize=64, balanced_tree=False, compact_nodes=False)
 
-    def nearest(self, points: np.ndarray, within: float = np.inf) -> np.ndarray:
-        """The nearest target of each point; just any target where none lies `within` that many mm."""
-        _, indices = self._tree.query(points * self._spacing, distance_upper_bound=within)
-        return self._points.take(indices, axis=0, mode="clip")
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        """The nearest target of each point."""
+        return self._points.take(self._tree.query(points * self._spacing)[1], axis=0)
 
 
 def _directed_percentile(

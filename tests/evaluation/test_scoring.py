@@ -43,7 +43,7 @@ def boxes(*corners, size=4, value=3):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_surface_metrics(seed):
-    spacing = [(1.0, 1.0, 1.0), (0.5, 0.9, 2.5), (1.0, 0.25, 0.5)][seed % 3]
+    spacing = [(1.0, 1.0, 1.0), (0.5, 0.9, 2.5), (1.0, 0.25, 0.5) if seed < 6 else (0.1, 0.2, 0.25)][seed % 3]
     first = blobs(seed, [0.003, 0.05, 0.2, 0.4][seed % 4], 3)
     second = np.roll(first, seed % 5, 0) | blobs(100 + seed, 0.03)
     assert hd95(first, second, spacing) == pytest.approx(plain_hd95(first, second, spacing), abs=1e-9)
