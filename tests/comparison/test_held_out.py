@@ -62,7 +62,8 @@ def test_the_command_gives_the_table_first_and_every_file(masks, tmp_path):
     assert re.search(r"Ours & <b> +87.5 ± 2.6 +82.1 ± 3.7 +75.0 ± 5.1 ", ran.stdout)
     assert re.search(r"Ours & <b> +U-Net +-18.45 .* worse", ran.stdout)
     assert (
-        "20 cases of 10 patients, with voxels of 1x1x1 mm" in ran.stdout and "cannot be split" in ran.stdout
+        "20 cases of 10 patients from download, with voxels of 1x1x1 mm" in ran.stdout
+        and "cannot be split" in ran.stdout
     )
 
     text = {path.name: path.read_text("utf-8") for path in (tmp_path / "comparison").glob("*.*")}

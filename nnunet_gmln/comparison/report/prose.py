@@ -57,8 +57,8 @@ def _design(findings: Findings) -> list[str]:
     design = f"by cross-validation ({listed(folds)}) " if folds else ""
     low, high = (_millimetres(how(np.sort(findings.spacings), axis=0)) for how in (np.min, np.max))
     return [
-        f"We evaluated {_and([row.name for row in findings.methods])} {design}on {findings.dataset}, "
-        f"which has {_cases(findings)}, with voxels of {low if low == high else f'{low} to {high}'} mm."
+        f"We evaluated {_and([row.name for row in findings.methods])} {design}on {_cases(findings)} from "
+        f"{findings.dataset}, with voxels of {low if low == high else f'{low} to {high}'} mm."
     ]
 
 
@@ -90,16 +90,16 @@ def _training(findings: Findings) -> list[str]:
 
 
 def _scoring(findings: Findings) -> list[str]:
-    protocol, empty = findings.endpoint.protocol, empty_masks(findings)
+    protocol = findings.endpoint.protocol
     penalty = f"{protocol.penalty:.5g}" if protocol.penalty else "the image's diagonal in voxels"
     both = "was left out of the means" if protocol.one_to_one else "scored a Dice of 1 and an HD95 of 0"
-    counts = {
-        "the references" if index == 0 else name: _and(
-            [f"{count} {region}" for region, count in zip(protocol.regions, own, strict=True) if count]
-        )
-        for index, (name, own) in enumerate(empty.items())
-    }
-    listing = "; ".join(f"{text} of {name}" for name, text in counts.items() if text)
+    phrases = []
+    for index, (name, _, counts) in enumerate(empty_masks(findings)):
+        if own := [
+            f"{count} {region}" for region, count in zip(protocol.regions, counts, strict=True) if count
+        ]:
+            phrases.append(f"{_and(own)} of {name if index else 'the references'}")
+    listing = "; ".join(phrases)
     return [
         f"Masks were scored at their original resolution by the protocol {protocol}, with nnunet-gmln "
         f"{version('nnunet-gmln')}.",

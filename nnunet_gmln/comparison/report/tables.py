@@ -79,8 +79,8 @@ def numbered_notes(findings: Findings) -> list[str]:
     return [f"({number}) {note}" for number, note in enumerate(_row_notes(findings), start=1)]
 
 
-def empty_masks(findings: Findings) -> dict[str, list[int]]:
-    """By region, of the reference and of each method. A method's runs are added up."""
+def empty_masks(findings: Findings) -> list[tuple[str, int, list[int]]]:
+    """Of the reference and of each method: its name, its masks over all runs, and by region the empty ones."""
     regions = findings.endpoint.protocol.regions
     by_case = {
         case: scores for row in findings.rows for each in row.repeats for case, scores in each.scores.items()
@@ -90,10 +90,10 @@ def empty_masks(findings: Findings) -> dict[str, list[int]]:
         (row.name, "prediction_ml", [scores for each in row.repeats for scores in each.scores.values()])
         for row in findings.methods
     ]
-    return {
-        name: [sum(not case[region][key] for case in cases) for region in regions]
+    return [
+        (name, len(cases), [sum(not case[region][key] for case in cases) for region in regions])
         for name, key, cases in sides
-    }
+    ]
 
 
 def _has_lesions(findings: Findings) -> bool:
@@ -194,7 +194,8 @@ def _column(findings: Findings, index: int) -> Table:
         averages = (f"{how(values):.2f}" if len(values) else MISSING for how in (np.mean, np.median))
         rows.append((_marked(row, findings), str(len(values)), *averages, *(compared or (MISSING,) * 4)))
     header = ("Method", "Cases", "Mean", "Median", "Against", "Difference", "95% interval", "Uncorrected p")
-    return Table(replace(findings.endpoint, column=index).title, header, rows)
+    has_values = any(cells[2] != MISSING for cells in rows)
+    return Table(replace(findings.endpoint, column=index).title, header, rows if has_values else ())
 
 
 def _cost(findings: Findings) -> Table:
@@ -225,11 +226,7 @@ def _training(findings: Findings) -> Table:
 
 
 def _empty_masks(findings: Findings) -> Table:
-    totals = {row.name: sum(len(each.scores) for each in row.repeats) for row in findings.methods}
-    rows = [
-        (name, str(totals.get(name, len(findings.patients))), *map(str, counts))
-        for name, counts in empty_masks(findings).items()
-    ]
+    rows = [(name, str(total), *map(str, counts)) for name, total, counts in empty_masks(findings)]
     return Table("Empty masks", ("Method", "Of", *findings.endpoint.protocol.regions), rows)
 
 
