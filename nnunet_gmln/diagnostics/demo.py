@@ -14,8 +14,9 @@ from nnunet_gmln.runtime.hardware import choose_device
 
 _DATASET_ID = 501
 _SHAPE = (32, 36, 32)
-_TRAINING_CASES = 150  # two folds then validate 60 patients, enough to call a gain of ten points better
-_BUDGET = ("--folds", "0-1", "--epochs", 7, "--set", "steps_per_epoch=12", "--set", "validation_steps=2")
+_TRAINING_CASES = 200  # two folds then validate 80 patients, enough to call a gain of six points better
+_EPOCH = ("--set", "steps_per_epoch=12", "--set", "validation_steps=2")
+_BUDGET = ("--folds", "0-1", "--batch-size", 2, "--epochs", 7, *_EPOCH)
 _MARKER = ".nnunet-gmln-demo"
 
 
