@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.ops.memory import new_like
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRITON = pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="needs Triton"))
@@ -117,6 +118,46 @@ def test_upsample_then_conv(form, factor):
         lambda x, w: F.conv3d(F.interpolate(x, scale_factor=factor, mode="trilinear"), w, padding=1),
         random((2, 1, 3, 2, 5), (4, 5, 3, 3, 3)),
     )
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+@pytest.mark.parametrize("size", [3, 5])
+def test_transposed_conv(form, size):
+    assert_same(
+        form,
+        lambda x, w, b: ops.unpack(ops.transposed_conv(x, w, b, activation="relu")),
+        lambda x, w, b: F.conv_transpose3d(x, w.transpose(0, 1), b, 2, size // 2, 1).relu(),
+        random((2, 3, 6, 5, 4), (7, 4, size, size, size), (7,)),
+    )
+
+
+@pytest.mark.parametrize("factor", [2, 4])
+def test_add_upsampled_without_gradients(factor):
+    x, total = random((2, 3, 1, 4, 5), (2, 3 * factor, factor, 4 * factor, 5))
+    expected = total + ops.channels_last(F.interpolate(ops.channels_first(x), None, factor, "trilinear"))
+    with torch.no_grad():
+        torch.testing.assert_close(ops.add_upsampled_(total, x, factor), expected)
+
+
+def test_upsampling_in_bf16_rounds_without_a_bias():
+    torch.manual_seed(0)
+    x = (torch.rand(1, 8, 8, 8, 32) + 0.5).bfloat16()
+    assert (ops.upsample(x, 2) / ops.upsample(x.float(), 2) - 1).mean().abs() < 2e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_interleave_keeps_every_bit(dtype):
+    with torch.no_grad():
+        first, second = random((2, 3, 4, 5, 6))[0].to(dtype).chunk(2, -1)
+        assert torch.equal(ops.interleave(first, second), torch.stack([first, second], -1).flatten(-2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_results_are_aligned_and_their_own(dtype):
+    results = [new_like(torch.empty(2**21 + extra, 1, dtype=dtype)).fill_(extra) for extra in range(0, 80, 8)]
+    for extra, result in zip(range(0, 80, 8), results, strict=True):
+        assert (result.shape, result.dtype, result.data_ptr() % 64) == ((2**21 + extra, 1), dtype, 0)
+        assert (result == extra).all()
 
 
 def test_attention_excludes_cudnn(monkeypatch):

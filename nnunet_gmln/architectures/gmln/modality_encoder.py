@@ -63,11 +63,11 @@ class ModalityEncoders(_EachModality):
         super().__init__(ModalityEncoder() for _ in range(modalities))
 
     def forward(self, x: Tensor) -> ModalityFeatures:
-        lanes = ops.Lanes.of_channels(x)
+        lanes, near, far = ops.Lanes.of_channels(x), self.joined("near.1.0"), self.joined("far.1.0")
         y = [
             lanes.conv_relu(*self._kernel("point.0", 1)),
-            lanes.conv_relu(*self._kernel("near.0.0", 1), is_last=False).conv_relu(*self.joined("near.1.0")),
-            lanes.conv_relu(*self._kernel("far.0.0", 1), is_last=False).conv_relu(*self.joined("far.1.0")),
+            lanes.conv_relu(*self._kernel("near.0.0", 1), before=near[0]).conv_relu(*near),
+            lanes.conv_relu(*self._kernel("far.0.0", 1), before=far[0]).conv_relu(*far),
             lanes.conv_relu(*self._kernel("pooled.0", 3)),
         ]
         norm: Any = self[0].norm

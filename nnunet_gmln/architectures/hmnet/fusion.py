@@ -35,9 +35,10 @@ class Upsampling(nn.Module):
         self.primary = pointwise_unit(inputs, outputs // 2 if is_light else outputs, relu=is_light)
         self.ghost = depthwise_unit(outputs // 2) if is_light else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> list[Tensor]:
+        """The parts of the result's channels. All paths to one branch are added up before those are joined."""
         x = ops.upsample_nearest(self.primary(x), self.factor)
-        return x if self.ghost is None else torch.cat([x, self.ghost(x)], -1)
+        return [x] if self.ghost is None else [x, self.ghost(x)]
 
 
 class MultiResolutionFusion(nn.Module):
@@ -60,7 +61,12 @@ class MultiResolutionFusion(nn.Module):
 
     def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
         fused = []
-        for paths in self.paths:
-            terms = (path(x) for path, x in zip(paths.children(), branches, strict=True))
-            fused.append(reduce(ops.add_, terms, next(terms) + next(terms)).relu_())
+        for target, paths in enumerate(self.paths):
+            terms = [path(x) for path, x in zip(paths.children(), branches, strict=True)]
+            finer, own, coarser = terms[:target], terms[target], terms[target + 1 :]
+            if coarser:
+                finer.append(
+                    torch.cat([reduce(torch.add, parts) for parts in zip(*coarser, strict=True)], -1)
+                )
+            fused.append(reduce(ops.add_, [*finer, own]).relu_())
         return fused

@@ -101,9 +101,8 @@ class HMNetDecoder(Decoder):
         for level in range(1, len(branches)):
             merged = ops.add_(merged, ops.upsample_then_conv(branches[level], kernels[level], 2**level))
         merged = self.norm(merged)
-        full = ops.upsample(merged, self.stem_stride)
-        if self.skip:
-            full = ops.add_(full, stem)
+        factor = self.stem_stride
+        full = ops.add_upsampled_(stem, merged, factor) if self.skip else ops.upsample(merged, factor)
         return [self.seg_layers[0](full), *self.auxiliary_logits([merged, branches[1]])]
 
     @ops.once_per_weights

@@ -13,6 +13,7 @@ from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, 
 from nnunet_gmln.architectures.ops.mixing import chain, pointwise
 from nnunet_gmln.architectures.ops.normalisation import batch_norm, fold_batch_norm, group_norm, layer_norm
 from nnunet_gmln.architectures.ops.resampling import (
+    add_upsampled_,
     double_then_conv,
     transposed_conv,
     upsample,
@@ -25,6 +26,7 @@ __all__ = [
     "Form",
     "Lanes",
     "add_",
+    "add_upsampled_",
     "attention",
     "batch_norm",
     "chain",

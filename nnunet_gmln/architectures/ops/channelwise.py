@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnunet_gmln.architectures.ops.forms import is_traced, precise_dtype, uses_cpu_kernels, uses_onednn
-from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, over_voxels
+from nnunet_gmln.architectures.ops.forms import is_traced, precise_dtype, uses_cpu_kernels
+from nnunet_gmln.architectures.ops.layout import over_voxels
+from nnunet_gmln.architectures.ops.memory import new_like
 
 _ROW = 512
 _SLAB = 2048  # rows that stay in the cache, and that ATen adds one by one before its sums drift
@@ -25,19 +26,28 @@ def gate(x: Tensor, weights: Tensor) -> Tensor:
     """Weights each sample's channels by `weights`, [B, C]."""
     if not uses_cpu_kernels(x):
         return x * over_voxels(weights.to(x.dtype), x)
+    if not torch.is_grad_enabled():  # rounded weights would shift every voxel alike
+        return affine(x, weights, torch.zeros_like(weights))
     rows = _in_rows(x)
     return (rows * _along_rows(weights.to(x.dtype), rows)[:, None]).view(x.shape)
 
 
 def add_(total: Tensor, x: Tensor) -> Tensor:
-    """total + x, in place unless gradients are wanted: autograd copies a view that was changed in place."""
-    return total + x if torch.is_grad_enabled() else total.add_(x)
+    """total + x, which may overwrite `total`."""
+    if not torch.is_grad_enabled():
+        return total.add_(x)
+    return _AddInPlace.apply(total, x) if uses_cpu_kernels(x) else total + x
 
 
 def interleave(first: Tensor, second: Tensor) -> Tensor:
     """Two of [..., C] -> [..., 2 C], whose channels alternate."""
-    if uses_onednn(first) and first.dtype == torch.float32:  # twice as fast as stacking
-        return channels_last(torch.channel_shuffle(channels_first(torch.cat([first, second], -1)), 2))
+    if uses_cpu_kernels(first):  # both ways are faster than stacking
+        if first.dtype == torch.float32:
+            return torch.view_as_real(torch.complex(first.contiguous(), second)).flatten(-2)
+        if first.dtype == torch.bfloat16 and not torch.is_grad_enabled():  # bf16 is the upper half of fp32
+            return (
+                second.float().view(torch.int32).bitwise_or_(first.view(torch.uint16).int()).view(first.dtype)
+            )
     return torch.stack([first, second], -1).flatten(-2)
 
 
@@ -58,7 +68,7 @@ def sums(x: Tensor, other: Tensor) -> Tensor:
 def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False) -> Tensor:
     """x * scale + shift for a scale and a shift of [B, C], and perhaps a ReLU. Not differentiable."""
     if uses_cpu_kernels(x):
-        return _affine_by_batch_norm(_in_rows(x), scale, shift, relu).view(x.shape)
+        return _affine_by_slab(_in_rows(x), scale, shift, relu).view(x.shape)
     operands = over_voxels(shift, x), x, over_voxels(scale, x)
     y = (
         torch.addcmul(*operands).to(x.dtype)
@@ -68,13 +78,22 @@ def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False) -> Te
     return y.relu_() if relu else y
 
 
-def add_scaled_(total: Tensor, x: Tensor, scale: Tensor) -> Tensor:
-    """total += x * scale for a scale of [B, C]. Not differentiable."""
+def affine_of_two(
+    x: Tensor, scale: Tensor, shift: Tensor, other: Tensor, other_scale: Tensor, *, reuses_other: bool
+) -> Tensor:
+    """x * scale + shift + other * other_scale, for coefficients of [B, C]. Not differentiable."""
     if not uses_cpu_kernels(x):
-        return total.addcmul_(x, over_voxels(scale, x))
-    rows = _in_rows(x)
-    total.view(rows.shape).addcmul_(rows, _along_rows(scale.to(x.dtype), rows)[:, None])
-    return total
+        return affine(x, scale, shift).addcmul_(other, over_voxels(other_scale, x))
+    y, rows = other if reuses_other else new_like(x), _in_rows(x)
+    coefficients = (_along_rows(c, rows) for c in (scale, shift, other_scale.to(x.dtype)))
+    for *volumes, weight, bias, other_weight in zip(
+        rows, _in_rows(other), _in_rows(y), *coefficients, strict=True
+    ):
+        for slab, other_slab, out in zip(*(volume.split(_SLAB) for volume in volumes), strict=True):
+            torch.addcmul(
+                _affine_of_slab(slab, weight, bias, torch.empty_like(slab)), other_slab, other_weight, out=out
+            )
+    return y
 
 
 def _in_rows(x: Tensor) -> Tensor:
@@ -102,17 +121,34 @@ def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
     )
 
 
-def _affine_by_batch_norm(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
-    """`addcmul` would copy a half-precision volume, or need the coefficients rounded."""
-    y, unused = torch.empty_like(x), scale.new_empty(0)
-    scale, shift = _along_rows(scale, x), _along_rows(shift, x)
-    zero, one = torch.zeros_like(scale[0]), torch.ones_like(scale[0])
-    for sample, weight, bias, result in zip(x, scale, shift, y, strict=True):
+def _affine_by_slab(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
+    y = new_like(x)
+    for sample, weight, bias, result in zip(x, _along_rows(scale, x), _along_rows(shift, x), y, strict=True):
         for slab, out in zip(sample.split(_SLAB), result.split(_SLAB), strict=True):
-            torch.native_batch_norm(slab, weight, bias, zero, one, False, 0.0, 0.0, out=(out, unused, unused))
+            _affine_of_slab(slab, weight, bias, out)
             if relu:
                 out.relu_()
     return y
+
+
+def _affine_of_slab(slab: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
+    """As a batch norm, since `addcmul` would copy a half-precision volume, or need the coefficients rounded."""
+    zero, one, unused = torch.zeros_like(weight), torch.ones_like(weight), weight.new_empty(0)
+    return torch.native_batch_norm(slab, weight, bias, zero, one, False, 0.0, 0.0, out=(out, unused, unused))[
+        0
+    ]
+
+
+class _AddInPlace(torch.autograd.Function):
+    """Autograd would copy the gradient of a view that it saw being changed."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, x: Tensor) -> Tensor:
+        return total.detach().add_(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, gradient.detach()  # no longer a view, so autograd can add others to it in place
 
 
 class _Average(torch.autograd.Function):

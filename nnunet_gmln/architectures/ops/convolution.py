@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.folding import fold_convolution, merge_groups, packed_padding
-from nnunet_gmln.architectures.ops.forms import form_for, uses_onednn
+from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
 from nnunet_gmln.architectures.ops.layout import (
     COLUMN,
     OCTANT,
@@ -63,11 +63,20 @@ def conv(
     if uses_onednn(x):
         y = torch.mkldnn_convolution(volume, kernel, bias, padding, stride, (1, 1, 1), groups)
     else:
-        y = F.conv3d(volume, kernel, bias, stride, padding, 1, groups)
-    # Here, since autograd copies a view that is changed in place. oneDNN's fused ReLU would turn NaN into 0.
+        # It means nothing to one tap, but keeps a single thread from taking a slow kernel in place of oneDNN's.
+        dilation = 2 if uses_cpu_kernels(x) and prod(weight.shape[2:]) == 1 else 1
+        y = F.conv3d(volume, kernel, bias, stride, padding, dilation, groups)
+    return activate_(y, activation).to(x.dtype)
+
+
+def activate_(y: Tensor, activation: Activation) -> Tensor:
+    """A convolution's [B, C, D, H, W] -> [B, D, H, W, C].
+
+    The view comes last, since autograd copies one that is changed in place. oneDNN's fused ReLU turns NaN into 0.
+    """
     if activation != "none":
         y = y.relu_() if activation == "relu" else F.leaky_relu_(y)
-    return channels_last(y).to(x.dtype)
+    return channels_last(y)
 
 
 def trips_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -81,13 +90,12 @@ def narrow_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride
 
     `x` may come packed as octants, [B, D, H, W, 8, C]. The output's sides must be even.
     """
-    is_packed = x.ndim == 6
     if form_for(x) == "cpu":
-        x, input_block, output_block = unpack(x) if is_packed else x, VOXEL, COLUMN
+        x, input_block, output_block = unpack(x), VOXEL, COLUMN
         if len(weight) > _FEW_CHANNELS or stride > 1:  # enough outputs to fill the vector registers
             return conv(x, weight, bias, stride=stride)
     else:
-        x, input_block = (x if is_packed else pack(x)).flatten(-2), OCTANT
+        x, input_block = (x if x.ndim == 6 else pack(x)).flatten(-2), OCTANT
         output_block = OCTANT if stride == 1 else VOXEL
     y = blocked_conv(x, weight, bias, input_block, output_block, stride=stride)
     return unpack(y.unflatten(-1, (prod(output_block), -1)), output_block)
@@ -107,7 +115,7 @@ def blocked_conv(
     """`conv` between grids of blocks, whose channels are ordered as (group, voxel in the block, channel)."""
     strides = tuple(stride * o // i for i, o in zip(input_block, output_block, strict=True))
     depth, height, width = (side // step for side, step in zip(x.shape[1:4], strides, strict=True))
-    together = groups if weight.shape[1] == 1 else 1  # no library is fast with one channel a group
+    together = groups if weight.shape[1] == 1 or output_block == VOXEL else 1  # no library likes tiny groups
     y = conv(
         x,
         merge_groups(fold_convolution(weight, stride, input_block, output_block, groups), groups, together),

@@ -10,6 +10,8 @@ from torch import Tensor
 from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
 from nnunet_gmln.architectures.ops.weight_cache import once_per_shapes
 
+_NUDGE = 2.0**-16
+
 
 class _Axis(NamedTuple):
     side: int
@@ -33,6 +35,14 @@ def interpolate(x: Tensor, factor: int, size: int | None = None) -> Tensor:
     return y.view(count, axis.size, between, -1)
 
 
+def add_interpolated_(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """total += the interpolation of x along axis 1, slice by slice, for slices that are large."""
+    matrix = _matrix(_Axis(x.shape[1], 1, factor, total.shape[1]), x.device, torch.float64)
+    for (row, column), weight in zip(matrix.nonzero().tolist(), matrix[matrix != 0].tolist(), strict=True):
+        total[:, row].add_(x[:, column], alpha=weight)
+    return total
+
+
 @once_per_shapes
 def _matrix(axis: _Axis, device: torch.device, dtype: torch.dtype) -> Tensor:
     """[size, side * taps]. With factors that are powers of two, every entry is exact in half precision."""
@@ -51,6 +61,9 @@ def _bags(
     matrix = _matrix(axis, torch.device("cpu"), dtype)
     matrix, taps, result_taps = (matrix.T, 1, axis.taps) if transposed else (matrix, axis.taps, 1)
     weights, columns = matrix.topk(int(matrix.count_nonzero(1).max()))
+    if dtype == torch.bfloat16:  # ties are common, and `embedding_bag` would round them all away from zero
+        nudges = _NUDGE * (-1) ** torch.arange(len(weights))[:, None]
+        weights, columns = torch.cat([weights, nudges.to(dtype)], 1), torch.cat([columns, columns[:, :1]], 1)
     weights, columns = (t.view(1, -1, 1, result_taps, t.shape[1]) for t in (weights, columns))
     sides = torch.arange(count).view(-1, 1, 1, 1, 1) * (matrix.shape[1] // taps) + columns // taps
     rows = (sides * between + torch.arange(between).view(-1, 1, 1)) * taps + columns % taps

@@ -1,7 +1,7 @@
 """Several narrow, independent streams of layers, run as one wide stream.
 
 A lane of a few channels would leave vector registers and tensor cores almost empty, and cost a launch for
-each layer. So the lanes lie side by side, and each holds a block of voxels.
+each layer. So the lanes lie side by side, and on a GPU each holds a block of voxels.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.channelwise import global_average
-from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype, blocked_conv, conv
+from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_dtype, blocked_conv, conv
 from nnunet_gmln.architectures.ops.folding import identity
-from nnunet_gmln.architectures.ops.forms import form_for, uses_onednn
+from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
 from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack, unpack
+from nnunet_gmln.architectures.ops.memory import new_like
 from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
+
+_SLAB_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,23 @@ class Lanes:
         block = VOXEL if form_for(x) == "cpu" else OCTANT
         return Lanes(pack(x, block).transpose(-1, -2).flatten(-2).contiguous(), x.shape[-1], block)
 
-    def conv_relu(self, weight: Tensor, bias: Tensor, *, is_last: bool = True) -> "Lanes":
-        """A convolution in each lane. The results of all last convolutions have the same block."""
-        # A CPU reads single voxels fastest, but is slow to give their gradients.
-        block = COLUMN if self.block == VOXEL and (is_last or torch.is_grad_enabled()) else self.block
+    def conv_relu(self, weight: Tensor, bias: Tensor, *, before: Tensor | None = None) -> "Lanes":
+        """A convolution in each lane. If another one follows, `before` is its weight."""
+        block = result_block = self.block
+        if self.block != OCTANT:
+            # A CPU reads single voxels fastest, but is slow to give their gradients from columns.
+            stays = before is not None and _wants_columns(before) and torch.is_grad_enabled()
+            block = COLUMN if stays or _wants_columns(weight) else VOXEL
+            result_block = COLUMN if stays else VOXEL
+        activation: Activation = "relu" if block == result_block else "none"  # the gradient needs its result
         values = blocked_conv(
-            self.values, weight, bias, self.block, block, groups=self.count, activation="relu"
+            self.values, weight, bias, self.block, block, groups=self.count, activation=activation
         )
-        return Lanes(values, self.count, block)
+        if block != result_block:
+            by_voxel = values.unflatten(-1, (self.count, *block, -1)).permute(0, 1, 5, 2, 6, 3, 7, 4, 8)
+            sides = (side * voxels for side, voxels in zip(values.shape[1:4], block, strict=True))
+            values = by_voxel.reshape(len(values), *sides, -1).relu_()
+        return Lanes(values, self.count, result_block)
 
     def norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", Tensor]:
         """A GroupNorm in which each lane is one group, and the `average` before it."""
@@ -59,6 +71,11 @@ class Lanes:
 
     def _over_a_block(self, averages: Tensor) -> Tensor:
         return averages.unflatten(1, (self.count, prod(self.block), -1)).mean(2)
+
+
+def _wants_columns(weight: Tensor) -> bool:
+    """Up to 3^3, a block-diagonal kernel on single voxels is as fast, and its result needs no reordering."""
+    return weight.shape[-1] > 3
 
 
 def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:
@@ -91,7 +108,7 @@ class _Mix(torch.autograd.Function):
         gradient, (batch, depth) = gradient.contiguous(), gradient.shape[:2]
         of_weights = torch.stack([_slices(gradient).mT @ _slices(volume) for volume in volumes])
         of_volumes = [
-            torch.ops.aten._unsafe_view(_slices(gradient).bmm(matrices), volume.shape) if is_wanted else None
+            _product_like(volume, _slices(gradient), matrices) if is_wanted else None
             for volume, matrices, is_wanted in zip(
                 volumes, _by_slice(weights, depth), ctx.needs_input_grad[2:], strict=True
             )
@@ -103,6 +120,14 @@ class _Mix(torch.autograd.Function):
 def _slices(volume: Tensor) -> Tensor:
     """A product for each slice: a matrix's gradient is otherwise one long sum that occupies few cores."""
     return volume.flatten(2, 3).flatten(0, 1)
+
+
+def _product_like(volume: Tensor, slices: Tensor, matrices: Tensor) -> Tensor:
+    if not uses_cpu_kernels(volume):
+        return torch.ops.aten._unsafe_view(slices.bmm(matrices), volume.shape)
+    product = new_like(volume)
+    torch.bmm(slices, matrices, out=_slices(product))
+    return product
 
 
 def _by_slice(weights: Tensor, depth: int) -> Tensor:
@@ -119,15 +144,17 @@ def _mix_by_slice(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -
 
 
 def _mix_by_onednn(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
-    samples = []
+    """Slab by slab, so that the sum stays in the cache."""
+    mixed = new_like(volumes[0][..., :1].expand(-1, -1, -1, -1, offsets.shape[1]))
+    depth = max(1, _SLAB_BYTES // mixed[0, 0].nbytes)
     for sample, offset in enumerate(offsets):
-        first, *others = (volume[sample, None] for volume in volumes)
         kernel, *other_kernels = weights[:, sample, ..., None, None, None]
-        mixed = conv(first, kernel, offset)
-        for values, kernel in zip(others, other_kernels, strict=True):
-            torch.ops.mkldnn._convolution_pointwise_.binary(
-                channels_first(mixed), channels_first(values), kernel, None,
-                (0, 0, 0), (1, 1, 1), (1, 1, 1), 1, "add", 1.0, None, [], None,
-            )  # fmt: skip
-        samples.append(mixed)
-    return torch.cat(samples) if len(samples) > 1 else samples[0]
+        slabs = (volume[sample, None].split(depth, 1) for volume in (mixed, *volumes))
+        for result, first, *others in zip(*slabs, strict=True):
+            result.copy_(conv(first, kernel, offset))
+            for values, other_kernel in zip(others, other_kernels, strict=True):
+                torch.ops.mkldnn._convolution_pointwise_.binary(
+                    channels_first(result), channels_first(values), other_kernel, None,
+                    (0, 0, 0), (1, 1, 1), (1, 1, 1), 1, "add", 1.0, None, [], None,
+                )  # fmt: skip
+    return mixed

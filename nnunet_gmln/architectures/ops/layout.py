@@ -35,7 +35,9 @@ def pack(x: Tensor, block: Block = OCTANT) -> Tensor:
 
 
 def unpack(x: Tensor, block: Block = OCTANT) -> Tensor:
-    """The inverse of `pack`."""
+    """The inverse of `pack`. A volume that is not packed stays as it is."""
+    if x.ndim == 5:
+        return x
     batch, depth, height, width, _, channels = x.shape
     d, h, w = block
     blocks = x.reshape(batch, depth, height, width, d, h, w, channels)

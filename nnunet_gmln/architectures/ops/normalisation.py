@@ -8,10 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_gmln.architectures.ops.channelwise import add_scaled_, affine, sums
+from nnunet_gmln.architectures.ops.channelwise import affine, affine_of_two, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype
-from nnunet_gmln.architectures.ops.forms import form_for, is_traced
+from nnunet_gmln.architectures.ops.forms import form_for, is_traced, uses_cpu_kernels
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
+from nnunet_gmln.architectures.ops.memory import new_like
 
 BatchNorm = nn.BatchNorm3d | nn.SyncBatchNorm
 
@@ -121,7 +122,9 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, of_average: Tensor, _: Any) -> tuple[Tensor | None, ...]:
         """With z the standardised input and means over a group: dx = s g - mean(s g) - z mean(s g z)."""
         x, rectified, scale, mean, precision, share = ctx.saved_tensors
-        if rectified is not None:
+        if rectified is not None and uses_cpu_kernels(x):
+            gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0, grad_input=new_like(x))
+        elif rectified is not None:
             gradient = torch.ops.aten.threshold_backward(gradient, rectified, 0)
         of_bias, products = _grouped_sums(gradient, x, mean.shape[1], share)
         of_weight = torch.addcmul(products, of_bias, mean, value=-1) * precision
@@ -131,6 +134,6 @@ class _Normalise(torch.autograd.Function):
         offset = torch.addcmul(offset, slope, mean, value=-1).add(
             of_average.view_as(scale), alpha=1 / ctx.voxels
         )
-        of_x = affine(x, slope.expand_as(scale).flatten(1), offset.flatten(1))
-        add_scaled_(of_x, gradient, scale.flatten(1))
+        slope, offset, scale = (c.expand_as(scale).flatten(1) for c in (slope, offset, scale))
+        of_x = affine_of_two(x, slope, offset, gradient, scale, reuses_other=rectified is not None)
         return of_x, *both.sum(1).flatten(1), None, None, None, None

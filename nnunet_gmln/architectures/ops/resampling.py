@@ -6,10 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_dtype, conv
+from nnunet_gmln.architectures.ops.channelwise import add_
+from nnunet_gmln.architectures.ops.convolution import (
+    Activation,
+    activate_,
+    as_bias,
+    as_kernel,
+    bias_dtype,
+    conv,
+    trips_onednn,
+)
 from nnunet_gmln.architectures.ops.folding import fold_doubling
-from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
-from nnunet_gmln.architectures.ops.interpolation import interpolate
+from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
+from nnunet_gmln.architectures.ops.interpolation import add_interpolated_, interpolate
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
 from nnunet_gmln.architectures.ops.mixing import pointwise
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
@@ -25,11 +34,23 @@ def upsample_nearest(x: Tensor, factor: int) -> Tensor:
 
 def upsample(x: Tensor, factor: int, size: Sequence[int] | None = None) -> Tensor:
     """Trilinear upsampling, cropped at the far ends to `size`."""
-    batch, depth, height, width, channels = x.shape
     size = size or [side * factor for side in x.shape[1:4]]
+    return interpolate(_upsample_slices(x, factor, size), factor, size[0]).view(len(x), *size, x.shape[-1])
+
+
+def add_upsampled_(total: Tensor, x: Tensor, factor: int) -> Tensor:
+    """total + upsample(x), which may overwrite `total` if no gradient is wanted."""
+    if not uses_onednn(x):
+        return add_(upsample(x, factor), total)
+    slices = _upsample_slices(x, factor, total.shape[1:4])
+    return add_interpolated_(total, slices.view(*x.shape[:2], *total.shape[2:]), factor)
+
+
+def _upsample_slices(x: Tensor, factor: int, size: Sequence[int]) -> Tensor:
+    """Along H and W only: [B, D, 1, 1, H * W * C]."""
+    batch, depth, height, width, channels = x.shape
     x = interpolate(x.reshape(-1, width, 1, 1, channels), factor, size[2])
-    x = interpolate(x.view(batch * depth, height, 1, 1, -1), factor, size[1])
-    return interpolate(x.view(batch, depth, 1, 1, -1), factor, size[0]).view(batch, *size, channels)
+    return interpolate(x.view(batch * depth, height, 1, 1, -1), factor, size[1]).view(batch, depth, 1, 1, -1)
 
 
 def upsample_then_conv(x: Tensor, weight: Tensor, factor: int) -> Tensor:
@@ -57,9 +78,30 @@ def double_then_conv(x: Tensor, weight: Tensor, bias: Tensor, *, activation: Act
 
 
 def transposed_conv(x: Tensor, weight: Tensor, bias: Tensor, *, activation: Activation = "none") -> Tensor:
-    """A transposed convolution that doubles each side, packed. `weight` is [out, in, k, k, k], k <= 5."""
-    y = conv(x, fold_doubling(weight, "transposed"), as_bias(bias, bias_dtype(x), 8), activation=activation)
-    return y.unflatten(-1, (8, -1))
+    """A transposed convolution that doubles each side, perhaps packed. `weight` is [out, in, k, k, k], k is 3 or 5."""
+    if form_for(x) != "cpu" or trips_onednn(x, weight):
+        y = conv(
+            x, fold_doubling(weight, "transposed"), as_bias(bias, bias_dtype(x), 8), activation=activation
+        )
+        return y.unflatten(-1, (8, -1))
+    operands = (
+        channels_first(x.contiguous()),
+        as_kernel(_inputs_first(weight), x.dtype),
+        as_bias(bias, bias_dtype(x)),
+    )
+    padding, ones, twos = ([side] * 3 for side in (weight.shape[-1] // 2, 1, 2))
+    if uses_onednn(x):
+        y = torch.ops.mkldnn._convolution_transpose_pointwise(
+            *operands, padding, ones, twos, ones, 1, "none", [], None
+        )
+    else:
+        y = F.conv_transpose3d(*operands, twos, padding, ones)
+    return activate_(y, activation)
+
+
+@once_per_weights
+def _inputs_first(weight: Tensor) -> Tensor:
+    return weight.transpose(0, 1)
 
 
 @once_per_weights

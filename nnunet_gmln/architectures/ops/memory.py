@@ -1,0 +1,25 @@
+"""Where the large tensors that our own ops fill come from."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
+
+_LARGE_BYTES, _ALIGNMENT = 2**22, 64
+
+
+def new_like(x: Tensor) -> Tensor:
+    """A contiguous tensor without values.
+
+    glibc needs spare bytes to align PyTorch's blocks, so none fits the hole that one of its size has left, and the
+    heap grows instead. NumPy's blocks do fit.
+    """
+    if not uses_cpu_kernels(x) or x.nbytes < _LARGE_BYTES:
+        return x.new_empty(x.shape)
+    block = np.empty(x.nbytes, np.uint8)
+    if block.ctypes.data % _ALIGNMENT:  # then it is not such a hole
+        del block
+        block = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    values = torch.frombuffer(block, dtype=x.dtype, count=x.numel(), offset=-block.ctypes.data % _ALIGNMENT)
+    return values.view(x.shape).detach()  # no view, so that autograd can add to it in place
