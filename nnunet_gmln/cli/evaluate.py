@@ -18,7 +18,6 @@ from nnunet_gmln.scans.names import is_volume, listed
 if TYPE_CHECKING:
     from nnunet_gmln.evaluation.folders import Evaluation
 
-REFERENCE_HELP = "A label file, a folder of them, a whole download, or a table of cases."
 ProtocolOption = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(PROTOCOLS)}. By default the edition's.")
 ]
@@ -34,7 +33,9 @@ TrustVoxelOrderOption = Annotated[
 
 
 def command(
-    reference: Annotated[Path, typer.Argument(help=REFERENCE_HELP)],
+    reference: Annotated[
+        Path, typer.Argument(help="A label file, a folder of them, a whole download, or a table of cases.")
+    ],
     prediction: Annotated[Path, typer.Argument(help="A predicted label file, or a folder of them.")],
     edition: EditionOption = None,
     protocol: ProtocolOption = None,

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from nnunet_gmln.comparison.findings import Cause, Row
+from nnunet_gmln.comparison.methods import Method
 from nnunet_gmln.comparison.pairing import Budget
-from nnunet_gmln.comparison.runs import Method
 
 
 def cause_of(

@@ -14,6 +14,7 @@ from nnunet_gmln.comparison.choices import Choices
 from nnunet_gmln.comparison.costs import FoldCost, ensemble_cost, run_cost
 from nnunet_gmln.comparison.ensembles import Ensemble, named_ensembles, usual_ensembles
 from nnunet_gmln.comparison.findings import EdgeWeights, Endpoint, Findings, Repeat, Row, Training
+from nnunet_gmln.comparison.methods import Method, find_methods, the_method
 from nnunet_gmln.comparison.outcomes import MaskSet, Scored, score_all
 from nnunet_gmln.comparison.pairing import (
     Budget,
@@ -24,7 +25,7 @@ from nnunet_gmln.comparison.pairing import (
 )
 from nnunet_gmln.comparison.references import References
 from nnunet_gmln.comparison.rows import POSTPROCESSED, add_differences, listed, rename
-from nnunet_gmln.comparison.runs import Method, Run, find_methods, the_method
+from nnunet_gmln.comparison.runs import Run
 from nnunet_gmln.comparison.scorer import CANDIDATES, Fitter, Scorer
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.metrics import Metric

@@ -11,9 +11,10 @@ from threading import Lock
 from typing import Any
 
 from nnunet_gmln.comparison.cache import Cache
+from nnunet_gmln.comparison.methods import Method, the_method
 from nnunet_gmln.comparison.outcomes import MaskSet
 from nnunet_gmln.comparison.pairing import Budget
-from nnunet_gmln.comparison.runs import Method, Run, the_method
+from nnunet_gmln.comparison.runs import Run
 from nnunet_gmln.comparison.scorer import Scorer
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.evaluation.reading import sidecar_of

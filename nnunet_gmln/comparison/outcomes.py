@@ -88,6 +88,5 @@ def _check_labels(masks: MaskSet, scored: Collection[Mapping[str, Any]]) -> None
     try:
         masks.scorer.rules.check_labels(cases)
     except InputError as error:
-        raise InputError(
-            f"{masks.name}: {error} With {masks.name}= before it, an edition is for that folder."
-        ) from None
+        hint = f"--prediction-edition {masks.name}=EDITION holds for those masks alone."
+        raise InputError(f"{masks.name}: {error} {hint}") from None

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 
 from nnunet_gmln.comparison.cache import Cache
 from nnunet_gmln.comparison.costs import checkpoint_facts
-from nnunet_gmln.comparison.runs import Method, Run
+from nnunet_gmln.comparison.methods import Method
+from nnunet_gmln.comparison.runs import Run
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.results import logs
 from nnunet_gmln.results.basis import BOUND_TO_THE_WEIGHTS, Basis, setup_changes, setup_of, some_of
