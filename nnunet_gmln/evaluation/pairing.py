@@ -35,7 +35,7 @@ class Pairing:
 
 def pair_files(reference: Path, prediction: Path) -> Pairing:
     """Either side is a file, a folder tree or a table of cases. Two files are a pair whatever their names."""
-    predictions = _by_case(_masks(prediction))
+    predictions = _by_case(_masks(prediction, find_labels(prediction)))
     references = _references(reference, predictions)
     for side, found in ((reference, references), (prediction, predictions)):
         if not found:
@@ -61,8 +61,9 @@ def pair_files(reference: Path, prediction: Path) -> Pairing:
 
 def _references(root: Path, predicted: Collection[str]) -> _Files:
     """Files named as labels, and of the others those that are evidently further cases and not extras."""
-    labels, masks = _by_case(find_labels(root)), _by_case(_masks(root))
-    if not labels or is_table(root):
+    named = find_labels(root)
+    labels, masks = _by_case(named), _by_case(_masks(root, named))
+    if not labels or root.is_file():
         return masks
     scanned = {folder for folder, paths in walk(root) if not all(map(_is_mask, paths))}
     label_folders = {paths[0].parent for _, paths in labels.values()}
@@ -86,12 +87,13 @@ def _is_mask(path: Path) -> bool:
     return role in (None, names.LABEL) and path.parent.name not in ("imagesTr", "imagesTs")
 
 
-def _masks(root: Path) -> list[tuple[str, Path]]:
-    """Every image file that is not named as a scan, with its case."""
+def _masks(root: Path, labels: Sequence[tuple[str, Path]]) -> list[tuple[str, Path]]:
+    """Every image file that is not named as a scan, with its case. `labels` are those that are named as such."""
     if is_table(root):
-        return find_labels(root)
+        return list(labels)
+    cases = {path: name for name, path in labels}
     files = [path for _, paths in walk(root) for path in paths if root.is_file() or _is_mask(path)]
-    return [(names.split_role(_stem(path))[0], path) for path in files]
+    return [(cases.get(path) or names.split_role(_stem(path))[0], path) for path in files]
 
 
 def _by_case(files: Iterable[tuple[str, Path]]) -> _Files:

@@ -89,6 +89,14 @@ def test_names_of_predictions(folders, name):
     assert is_perfect(evaluate(*folders(name=name)))
 
 
+@pytest.mark.parametrize("name", ["p{}_lesions.nii.gz", "bern/{}/seg.nii.gz", "p1/visit{}/tumor_mask.nii.gz"])
+def test_a_file_is_one_case_and_both_sides_name_it_alike(tmp_path, name):
+    for side in ("reference", "prediction"):
+        for number in (1, 2):
+            save(tmp_path / side / name.format(number), np.full((4, 4, 4), number, np.uint8))
+    assert is_perfect(evaluate(tmp_path / "reference", tmp_path / "prediction", edition="2021"))
+
+
 def test_references_in_folders_that_are_named_like_files(folders):
     download, out = folders()
     for path in list(download.rglob("*.nii.gz")):
