@@ -14,6 +14,7 @@ from nnunet_gmln.errors import InputError
 from nnunet_gmln.scans.volumes import Volume, read_volume
 
 _BRAIN_ML = (250, 2600)
+_MARGIN_MM = 1  # Halves the tumour that is cut away. A wider rim of dark bone shifts the normalisation.
 _LOCK = threading.Lock()  # The extractor keeps state during a run, which also takes over a gigabyte.
 _GIVE_A_MASK = "give a brain mask of your own (brain_mask=FILE, or that column of a table)"
 
@@ -32,7 +33,7 @@ def find_brain(head: np.ndarray) -> np.ndarray:
     with _LOCK:
         extractor = _extractor()
         try:
-            mask = extractor.run(image)[1]
+            mask = extractor.run(image, n_dilate=_MARGIN_MM)[1]
         except (AssertionError, ValueError):  # its two ways to find nothing
             return np.zeros(head.shape, bool)
     return np.ascontiguousarray(np.asarray(mask.dataobj).T != 0)
