@@ -46,6 +46,15 @@ class Edition:
     def values(self) -> list[int]:
         return sorted(self.labels.values())
 
+    def values_for(self, tissues: Mapping[int, Tissue]) -> dict[int, int]:
+        """From the values of `tissues` to this edition's, for those that it has a place for."""
+        values = dict(self.labels)
+        if (
+            Tissue.NECROSIS in values
+        ):  # Editions without them count a cyst as core, and a cavity as no tumour.
+            values = {Tissue.CYST: values[Tissue.NECROSIS], Tissue.CAVITY: 0} | values
+        return {value: values[tissue] for value, tissue in tissues.items() if tissue in values}
+
     def region(self, name: str) -> tuple[int, ...]:
         """The label values of a region, such as (1, 4) for "TC" in 2021."""
         return tuple(sorted(self.labels[tissue] for tissue in REGION_TISSUES[name] if tissue in self.labels))

@@ -1,5 +1,6 @@
 """Turns a BraTS download into an nnU-Net dataset."""
 
+import glob
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +13,17 @@ from filelock import FileLock, Timeout
 from nnunet_gmln import workspace
 from nnunet_gmln.brats.contrast import check_enhancing_is_brightest
 from nnunet_gmln.brats.conversion import Converted, Converter
+from nnunet_gmln.brats.copies import groups_of_copies, with_copies_joined
 from nnunet_gmln.brats.editions import Edition, candidate_editions, edition_with_labels, get_edition
 from nnunet_gmln.brats.labels import with_relabel
 from nnunet_gmln.brats.record import describe_dataset
 from nnunet_gmln.brats.splits import SPLITS_FILE, Splits, split_by_patient, split_like_nnunet
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import STAGING_PREFIX, atomic, write_json
+from nnunet_gmln.scans.appearance import Appearance
 from nnunet_gmln.scans.cases import TABLE_HINT, Case, find_cases, unused_files
-from nnunet_gmln.scans.checking import Expectations
+from nnunet_gmln.scans.checking import advice_on, as_case_error
+from nnunet_gmln.scans.expectations import Expectations
 from nnunet_gmln.scans.names import MODALITIES, case_key, listed, modality_of
 from nnunet_gmln.scans.parallel import Progress, map_cases
 from nnunet_gmln.scans.patients import tells_patient
@@ -33,6 +37,7 @@ class Imported:
     cases: Sequence[Converted]
     patients: Mapping[str, str]  # by training case
     untold_patients: Sequence[str]  # training cases that count as a patient each for want of a clue
+    copies: Sequence[Sequence[str]]  # the names of each scan that has several
     splits: Splits
     skipped: Sequence[InputError]
     unused_files: Sequence[Path]
@@ -50,6 +55,7 @@ def import_dataset(
     skip_bad: bool = False,
     trust_voxel_order: bool = False,
     trust_labels: bool = False,
+    trust_scans: bool = False,
     allow_skull: bool = False,
     workers: int | None = None,
     progress: Progress | None = None,
@@ -67,17 +73,30 @@ def import_dataset(
     widest = candidates[-1]
     table = with_relabel({value: value for value in widest.values}, relabel or {})
     expected = Expectations(
-        chosen or widest.channels, skull_stripped=None if allow_skull else widest.skull_stripped
+        chosen or widest.channels,
+        skull_stripped=None if allow_skull else widest.skull_stripped,
+        trust=trust_scans,
     )
     _check_channels_occur(expected.channels, cases)
 
     with _claim(folder, dataset_id), atomic(folder) as draft:
         converter = Converter(draft, widest, expected, table, trust_voxel_order)
-        converted, errors = map_cases(converter, cases, workers, progress)
+
+        def convert(case: Case) -> Converted:
+            try:
+                return converter(case)
+            except OSError:  # in writing, which the next case would meet too
+                raise
+            except Exception as error:
+                for path in draft.glob(f"*/{glob.escape(case.name)}_000?.nii.gz"):
+                    path.unlink()
+                raise as_case_error(case.name, error) from None
+
+        converted, errors = map_cases(convert, cases, workers, progress)
         training = [case for case in converted if case.labelled]
         if errors and not (skip_bad and training):
             fix = " Fix them, or leave them out with --skip-bad." if training else ""
-            causes = "\n".join(map(str, errors))
+            causes = "\n".join(map(str, errors)) + advice_on(errors)
             raise InputError(
                 f"{len(errors)} of {len(cases)} cases are unusable.\n{causes}\nNothing was imported.{fix}"
             )
@@ -93,11 +112,15 @@ def import_dataset(
             check_enhancing_is_brightest({case.name: case.brightness for case in training}, found)
         labelled = {case.name for case in training}
         patients = {case.name: case_key(case.patient) for case in cases if case.name in labelled}
+        copies = groups_of_copies({case.name: case.thumbnail for case in converted})
+        patients = with_copies_joined(patients, copies)
         splits = _describe(draft, found, expected.channels, training, patients, nnunet_split)
 
     untold = [name for name in _untold_patients(cases) if name in labelled]
     unused = unused_files(source, cases)
-    return Imported(folder, found, expected.channels, converted, patients, untold, splits, errors, unused)
+    return Imported(
+        folder, found, expected.channels, converted, patients, untold, copies, splits, errors, unused
+    )
 
 
 def _standard_channels(channels: Sequence[str]) -> tuple[str, ...]:
@@ -170,10 +193,17 @@ def _describe(
 ) -> Splits:
     states = {case.skull_stripped for case in training}
     stripped = states.pop() if len(states) == 1 else None
+    view = "brain" if stripped is not False else "core"
+    looks = [case.looks for case in training if case.looks and case.looks.view == view]
     write_json(
         dataset / "dataset.json",
         describe_dataset(
-            edition, len(training), skull_stripped=stripped, patients=patients, channels=channels
+            edition,
+            len(training),
+            skull_stripped=stripped,
+            patients=patients,
+            channels=channels,
+            appearance=Appearance.learned(looks) if looks else None,
         ),
     )
     splits = split_like_nnunet(list(patients)) if nnunet_split else split_by_patient(patients)

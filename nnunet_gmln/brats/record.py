@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from nnunet_gmln.brats.editions import Edition, Tissue, get_edition
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.appearance import Appearance
 
 KEY = "nnunet_gmln"
 FORMAT_VERSION = 1
@@ -32,6 +33,7 @@ class Record:
     edition_labels: Mapping[int, int]  # from nnU-Net's values to the edition's
     skull_stripped: bool | None  # None: some training scans were, and some were not
     patients: Mapping[str, str]  # by case
+    appearance: Appearance | None = None  # The first release did not learn it.
 
     @classmethod
     def of(cls, dataset_json: Mapping[str, Any]) -> Self | None:
@@ -47,8 +49,11 @@ class Record:
                 )
             labels = {int(value): own for value, own in stored["edition_labels"].items()}
             edition = get_edition(stored["edition"])
-            return cls(edition, labels, stored["skull_stripped"], stored.get("patients", {}))
-        except (KeyError, TypeError, AttributeError) as error:
+            appearance = Appearance.from_json(stored["appearance"]) if "appearance" in stored else None
+            return cls(edition, labels, stored["skull_stripped"], stored.get("patients", {}), appearance)
+        except InputError:
+            raise
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise InputError(f"The entry {KEY!r} of dataset.json is damaged ({error!r}).") from error
 
 
@@ -59,6 +64,7 @@ def describe_dataset(
     skull_stripped: bool | None,
     patients: Mapping[str, str],
     channels: Sequence[str] = (),
+    appearance: Appearance | None = None,
 ) -> dict[str, Any]:
     """The content of dataset.json."""
     stored = consecutive_labels(edition)
@@ -77,5 +83,6 @@ def describe_dataset(
             "edition_labels": {str(new): old for old, new in stored.items()},
             "skull_stripped": skull_stripped,
             "patients": dict(patients),
-        },
+        }
+        | ({"appearance": appearance.to_json()} if appearance else {}),
     }

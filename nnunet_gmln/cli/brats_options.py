@@ -15,6 +15,9 @@ ChannelsOption = Annotated[
 RelabelOption = Annotated[
     str | None, typer.Option(help="Map stored labels to the edition's, such as 1:3,2:1,3:2.")
 ]
+TrustScansOption = Annotated[
+    bool, typer.Option("--trust-scans", help="Flag a scan whose content looks wrong, instead of refusing it.")
+]
 WorkersOption = Annotated[
     int | None, typer.Option(min=1, help="Cases at once. By default one a core, up to 8.")
 ]

@@ -11,10 +11,11 @@ from nnunet_gmln.cli.brats_options import (
     ChannelsOption,
     EditionOption,
     RelabelOption,
+    TrustScansOption,
     WorkersOption,
     parse_channels,
 )
-from nnunet_gmln.cli.terminal import case_progress, print_table
+from nnunet_gmln.cli.terminal import case_progress, print_by_cause, print_table
 from nnunet_gmln.scans.names import listed
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def command(
         bool,
         typer.Option("--trust-labels", help="Go on if the enhancing label is not the brightest on T1ce."),
     ] = False,
+    trust_scans: TrustScansOption = False,
     allow_skull: Annotated[bool, typer.Option("--allow-skull", help="Accept scans with a skull.")] = False,
     workers: WorkersOption = None,
 ) -> None:
@@ -63,6 +65,7 @@ def command(
             skip_bad=skip_bad,
             trust_voxel_order=trust_voxel_order,
             trust_labels=trust_labels,
+            trust_scans=trust_scans,
             allow_skull=allow_skull,
             workers=workers,
             progress=progress,
@@ -91,6 +94,11 @@ def _print_census(imported: "Imported", split: Split) -> None:
     if imported.unused_files:
         typer.echo(f"Files not used: {len(imported.unused_files)}, such as {imported.unused_files[0]}")
 
+    for names in imported.copies:
+        together = ", and the folds keep them together" if split is Split.PATIENT else ""
+        typer.echo(f"One scan under several names: {listed(names)}. They count as one patient{together}.")
+    print_by_cause("Repaired", {case.name: case.repairs for case in imported.cases})
+    print_by_cause("Flagged", {case.name: case.flags for case in imported.cases})
     if odd := [
         case.name for case in training if brighter_than_enhancing([case.brightness], imported.edition)
     ]:
@@ -101,6 +109,9 @@ def _print_census(imported: "Imported", split: Split) -> None:
         volumes = [case.label_ml[value] for case in training if value in case.label_ml]
         rows.append((str(value), tissue, str(len(volumes)), f"{median(volumes):.1f}" if volumes else "-"))
     print_table(("label", "tissue", "cases", "median mL"), rows, text_columns=2)
+    for label, named, cases, _ in rows:
+        if cases == "0":
+            typer.echo(f"No case has label {label}, so a model cannot learn {named}. Is the edition right?")
 
     if imported.splits:
         sizes = ", ".join(str(len(fold["val"])) for fold in imported.splits)

@@ -1,16 +1,23 @@
 """`nnunet-gmln predict`."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from nnunet_gmln.cli.brats_options import TrustScansOption
 from nnunet_gmln.cli.plans import Modules
-from nnunet_gmln.cli.terminal import case_progress
+from nnunet_gmln.cli.terminal import case_progress, print_by_cause
 from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans.names import listed
+
+if TYPE_CHECKING:
+    from nnunet_gmln.prediction.outputs import OutputFolder
+    from nnunet_gmln.scans.cases import Case
 
 _SLOW_SECONDS = 60
 _SECONDS_TO_ESTIMATE = 3
@@ -29,7 +36,7 @@ def command(
         list[str],
         typer.Argument(
             metavar="INPUT OUTPUT",
-            help="INPUT is a case folder, a tree of them, or files as MODALITY=FILE. OUTPUT is a folder.",
+            help="INPUT is a case folder, a tree or a table of cases, or files as MODALITY=FILE. OUTPUT is a folder.",
         ),
     ],
     preset: Annotated[
@@ -49,6 +56,17 @@ def command(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Also write nnU-Net's .npz files.")
     ] = False,
+    labels: Annotated[
+        str | None,
+        typer.Option(help="An edition whose labels to write, or nnunet. Default: the training data's."),
+    ] = None,
+    submission: Annotated[
+        Path | None, typer.Option(help="Also write the masks as this zip file, for the BraTS server.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="The scans are the scanner's: register them and remove the skull.")
+    ] = False,
+    trust_scans: TrustScansOption = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing masks.")] = False,
     modules: Modules = None,
 ) -> None:
@@ -60,8 +78,8 @@ def command(
     from nnunet_gmln.prediction.batch import predict_cases
     from nnunet_gmln.prediction.outputs import VOLUMES_FILE, OutputFolder
     from nnunet_gmln.prediction.segmenter import Segmenter
-    from nnunet_gmln.scans.cases import unused_files
-    from nnunet_gmln.scans.names import listed
+    from nnunet_gmln.prediction.submission import check_submission, write_submission
+    from nnunet_gmln.scans.checking import advice_on
 
     segmenter = Segmenter(
         model,
@@ -70,34 +88,60 @@ def command(
         device=device,
         mirroring=mirroring,
         postprocess=postprocess,
+        labels=labels,
+        raw=raw,
+        trust_scans=trust_scans,
         report=typer.echo,
     )
-    cases = segmenter.find(source)
-    if (
-        isinstance(source, Path) and source.resolve() in folder.resolve().parents
-    ):  # earlier masks are no input
-        cases = [case for case in cases if not case.folder.resolve().is_relative_to(folder.resolve())]
-    if isinstance(source, Path) and source.is_dir():
-        unused = [
-            path for path in unused_files(source, cases) if folder.resolve() not in path.resolve().parents
-        ]
-        if unused:
-            typer.echo(f"Not part of any case: {listed([path.name for path in unused])}")
+    tree = source if isinstance(source, Path) and source.is_dir() else None
+    found = segmenter.find(source)
     output = OutputFolder(
-        folder, segmenter, probabilities=probabilities, overlays=overlays, overwrite=overwrite
+        folder,
+        segmenter,
+        probabilities=probabilities,
+        overlays=overlays,
+        overwrite=overwrite,
+        roles_from_names=tree is not None,
     )
+    cases = [case for case in found if not (tree and output.made(case))]
+    if tree:
+        _say_what_is_left_out(tree, cases, output)
+    if submission:
+        check_submission(submission, [case.name for case in cases], overwrite=overwrite)
     typer.echo(
         f"Cases: {len(cases)}. Folds: {', '.join(segmenter.model.folds)}. Preset: {preset}. Device: {segmenter.device}."
     )
     with case_progress("Predicting") as update:
         outcome = predict_cases(segmenter, cases, output, _with_expected_time(update, preset))
-    typer.echo(
-        f"Predicted {len(outcome.predicted)}, already done {len(outcome.already_done)}, failed {len(outcome.failures)}."
-    )
+    print_by_cause("Repaired", outcome.repairs)
+    print_by_cause("Flagged", outcome.flags)
+    counts = map(len, (outcome.predicted, outcome.already_done, outcome.failures, outcome.flags))
+    typer.echo("Predicted {}, already done {}, failed {}. Flagged: {}.".format(*counts))
     if outcome.predicted or outcome.already_done:
         typer.echo(f"The masks and {VOLUMES_FILE} are in {folder}")
-    if outcome.failures:
-        raise InputError("These cases were not predicted:\n" + "\n".join(outcome.failures.values()))
+        if probabilities:
+            typer.echo(f"The probabilities for nnUNetv2_ensemble are in {output.for_nnunet}")
+    if errors := list(outcome.failures.values()):
+        unwritten = f", so {submission} was not written" if submission else ""
+        causes = "\n".join(map(str, errors))
+        raise InputError(f"These cases were not predicted{unwritten}:\n{causes}{advice_on(errors)}")
+    if submission:
+        write_submission(submission, [output.mask_of(case.name) for case in cases])
+        typer.echo(f"The submission is {submission}")
+
+
+def _say_what_is_left_out(tree: Path, cases: Sequence["Case"], output: "OutputFolder") -> None:
+    from nnunet_gmln.scans.cases import why_unused
+
+    unused = [
+        f"{os.path.relpath(path, tree)} ({what})" if what else os.path.relpath(path, tree)
+        for path, what in why_unused(tree, cases).items()
+        if not output.holds(path)
+    ]
+    if unused:
+        typer.echo(f"Not part of any case: {listed(unused)}")
+    if not cases:
+        raise InputError(f"{tree} holds no scan, only masks that were predicted earlier.")
 
 
 def _source(arguments: Sequence[str]) -> Path | dict[str, Path]:

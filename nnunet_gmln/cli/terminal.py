@@ -1,9 +1,12 @@
 """Progress and tables for the commands."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import typer
+
+from nnunet_gmln.scans.names import listed
 
 
 @contextmanager
@@ -23,6 +26,16 @@ def case_progress(verb: str) -> Iterator[Callable[[int, int], None]]:
                 typer.echo(f"{verb}: {done} of {total} cases", err=True)
 
         yield update
+
+
+def print_by_cause(heading: str, causes: Mapping[str, Sequence[str]]) -> None:
+    """`causes` are by case. Cases that share one share a line."""
+    cases_of = defaultdict(list)
+    for case, own in causes.items():
+        for cause in own:
+            cases_of[cause].append(case)
+    for cause, cases in cases_of.items():
+        typer.echo(f"{heading} {listed(cases)}: {cause}.")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:

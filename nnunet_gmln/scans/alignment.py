@@ -14,10 +14,11 @@ from scipy import fft, ndimage
 from scipy.spatial.transform import Rotation
 
 from nnunet_gmln.scans.miniature import Miniature
+from nnunet_gmln.scans.registration import register
 
 # Agreement of real channels with their case's others: 0.1 to 0.6. With another person's, in any position: under 0.04.
 _SAME_ANATOMY = 0.055
-_WORTH_TURNING = 0.12
+_WORTH_TURNING, _BEYOND_DOUBT = 0.2, 0.28
 _CLEARLY_BETTER = 1.3
 _MIN_VOXELS = 500
 _NOTICED_MM, _REFUSED_MM = 3.5, 5.0
@@ -62,6 +63,8 @@ def _judge(
     miniature: Miniature, channel: int, anchor: int, edges: np.ndarray, others: np.ndarray
 ) -> Misalignment | None:
     as_given = float(np.vdot(edges, others))
+    if as_given > _BEYOND_DOUBT:
+        return None
     beyond_chance = max(_SAME_ANATOMY, 5 / np.sqrt(np.count_nonzero(miniature.inner[channel])))
     search = _Search(others)
     spectrum = search.spectrum(edges)
@@ -118,7 +121,7 @@ class _Search:
 def _flipped(spectrum: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """The spectrum of the flipped edges, but for a shift."""
     # The last axis holds only half of the frequencies: flipping it is flipping the other two, conjugated.
-    reversed_axes = [axis + 1 for axis in (0, 1) if (axis in axes) != (2 in axes)]
+    reversed_axes = tuple(axis + 1 for axis in (0, 1) if (axis in axes) != (2 in axes))
     flipped = (
         np.roll(np.flip(spectrum, reversed_axes), 1, reversed_axes) if reversed_axes else spectrum.copy()
     )
@@ -140,27 +143,10 @@ def _best_rigid_motion(miniature: Miniature, channel: int, anchor: int) -> tuple
         image((miniature.channels[index] + 4).clip(0, 8) * miniature.scanned[index])
         for index in (anchor, channel)
     )
-    motion = sitk.Euler3DTransform()
-    motion.SetCenter(fixed.TransformContinuousIndexToPhysicalPoint([size / 2 for size in fixed.GetSize()]))
-    method = sitk.ImageRegistrationMethod()
-    method.SetMetricAsMattesMutualInformation(24)
-    method.SetMetricSamplingStrategy(method.RANDOM)
-    method.SetMetricSamplingPercentagePerLevel([0.2, 0.03], seed=1)
-    method.SetMetricFixedMask(
-        image(ndimage.binary_erosion(miniature.inner[anchor], iterations=2).view(np.uint8))
-    )
-    method.SetMetricUseFixedImageGradientFilter(False)
-    method.SetMetricUseMovingImageGradientFilter(False)
-    method.SetOptimizerAsRegularStepGradientDescent(2, 0.1, 40, 0.6, 1e-8)
-    method.SetOptimizerScales([60.0**2] * 3 + [1.0] * 3)  # A radian moves the brain's bulk by 60 mm.
-    method.SetShrinkFactorsPerLevel([2, 1])
-    method.SetSmoothingSigmasPerLevel([2, 0])
-    method.SetInitialTransform(motion)
-    method.SetNumberOfWorkUnits(1)  # so that the verdict does not depend on the machine
-    try:
-        method.Execute(fixed, moving)
-    except RuntimeError:  # The two hardly overlap.
-        motion.SetIdentity()
+    start = sitk.Euler3DTransform()
+    start.SetCenter(fixed.TransformContinuousIndexToPhysicalPoint([size / 2 for size in fixed.GetSize()]))
+    region = image(ndimage.binary_erosion(miniature.inner[anchor], iterations=2).view(np.uint8))
+    motion = register(fixed, moving, region, start, shrink_factors=(2, 1), samples=4000, iterations=40)
     moved = sitk.GetArrayFromImage(sitk.Resample(moving, fixed, motion))
     inner = sitk.Resample(
         image(miniature.inner[channel].view(np.uint8)), fixed, motion, sitk.sitkNearestNeighbor

@@ -1,54 +1,69 @@
-"""Tells a skull-stripped brain from a head, and restores a zero background.
+"""Tells a skull-stripped brain from a head, and measures how much of it was scanned."""
 
-nnU-Net normalises within the voxels that are not zero, so anything else around the brain changes every value.
-"""
-
-from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import product
+from typing import Self
 
-import cc3d
 import numpy as np
+from scipy import ndimage
 
-from nnunet_gmln.scans.grid import Grid
 from nnunet_gmln.scans.masks import bounding_box
+from nnunet_gmln.scans.miniature import Miniature
 
-_MAX_BRAIN_ML = 2400  # Adult brains with their fluid stay below 2,000 mL; heads are near 3,500.
+MAX_BRAIN_ML = 2400  # Adult brains with their fluid stay below 2,000 mL; heads are near 3,500.
+CORE_DEPTH_MM = 10  # under the brain's surface
+
+_SCALP_AND_SKULL_MM = 14
+_BRAIN_HEIGHT_MM = 100  # from the top of the core, to leave out the face and the neck
 _SCALP_AND_SKULL = 0.16  # The share of a head's width, from each side, in which they lie.
-_SPECK_VOXELS = 27
 _FALL_INTO_BONE = 0.4  # Of the typical intensity. Stripped brains measure below 0.2, a head above 1.
 
 
-def background_of(voxels: np.ndarray) -> float | None:
-    """The value that fills the corners of the volume, or None if they are noisy."""
-    ends = [(slice(max(1, size // 10)), slice(-max(1, size // 10), None)) for size in voxels.shape]
-    corners = np.stack([voxels[corner].ravel() for corner in product(*ends)])
-    value = np.quantile(corners, 0.5, method="lower")
-    return value.item() if np.median((corners == value).mean(axis=1)) >= 0.95 else None
+@dataclass(frozen=True)
+class Footprint:
+    """The voxels of a channel that are not zero."""
+
+    millilitres: float
+    extent_mm: tuple[float, ...]
+    flattest_end: float  # The area of its fullest outermost slice, as a share of its widest slice's.
+
+    @classmethod
+    def of(cls, voxels: np.ndarray, voxel_mm: np.ndarray) -> Self:
+        filled = voxels != 0
+        filled = filled[bounding_box(filled)].view(np.uint8)
+        columns = filled.sum(axis=0, dtype=np.int32)
+        areas = [
+            np.array([np.count_nonzero(each) for each in filled]),
+            columns.sum(axis=1),
+            columns.sum(axis=0),
+        ]
+        flattest = max(max(area[0], area[-1]) / max(1, area.max()) for area in areas)
+        millilitres = float(columns.sum() * voxel_mm.prod() / 1000)
+        return cls(millilitres, tuple((filled.shape * voxel_mm).tolist()), float(flattest))
 
 
-def zero_backgrounds(channels: Sequence[np.ndarray], backgrounds: Sequence[float | None]) -> list[np.ndarray]:
-    """Sets constant backgrounds to zero, sparing tissue that happens to have the same value."""
-    if not any(backgrounds):
-        return list(channels)
-    blanks = [voxels == (value or 0) for voxels, value in zip(channels, backgrounds, strict=True)]
-    everywhere = np.logical_and.reduce(blanks) & (len(blanks) > 1)
-    cleaned = []
-    for voxels, value, blank in zip(channels, backgrounds, blanks, strict=True):
-        if value and (voxels < value).any() and (voxels > value).any():
-            # What the other channels do not confirm is background only in large pieces.
-            blank = everywhere | (cc3d.dust(blank & ~everywhere, _SPECK_VOXELS, connectivity=6) > 0)
-        cleaned.append(np.where(blank, 0, voxels) if value else voxels)
-    return cleaned
+def has_scalp(t1: np.ndarray) -> bool:
+    """For a T1 with a zero background."""
+    return _sides_with_scalp(t1) >= 3
 
 
-def sign_of_skull(voxels: np.ndarray, grid: Grid, *, is_t1: bool) -> str | None:
-    """What shows that a scan with a zero background holds more than a brain, if anything does."""
-    millilitres = np.count_nonzero(voxels != 0) * grid.voxel_ml
-    if millilitres > _MAX_BRAIN_ML:
-        return f"it fills {millilitres:,.0f} mL, and a brain less than {_MAX_BRAIN_ML:,}"
-    if is_t1 and _sides_with_scalp(voxels) >= 3:
-        return "a layer like scalp and skull surrounds the brain"
-    return None
+def core_of_head(miniature: Miniature) -> Miniature:
+    """The part of an upright head that is surely brain."""
+    tissue = np.logical_or.reduce(
+        [
+            scanned & (voxels > np.quantile(voxels[scanned], (0.02, 0.98)) @ (0.85, 0.15))
+            for voxels, scanned in zip(miniature.channels, miniature.scanned, strict=True)
+            if scanned.any()
+        ]
+    )
+    head = np.stack([ndimage.binary_fill_holes(axial) for axial in ndimage.maximum_filter(tissue, 3)])
+    core = deeper_than(head, _SCALP_AND_SKULL_MM + CORE_DEPTH_MM, miniature.voxel_mm)
+    core[: max(0, bounding_box(core)[0].stop - round(_BRAIN_HEIGHT_MM / miniature.voxel_mm[0]))] = False
+    return miniature.within(core)
+
+
+def deeper_than(mask: np.ndarray, depth_mm: float, voxel_mm: np.ndarray) -> np.ndarray:
+    return ndimage.distance_transform_edt(np.pad(mask, 1), voxel_mm)[1:-1, 1:-1, 1:-1] > depth_mm
 
 
 def _sides_with_scalp(t1: np.ndarray) -> int:

@@ -1,23 +1,29 @@
 """Reads the channels of a case and checks them against what a dataset or a model expects."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.files import atomic
-from nnunet_gmln.scans import brain
-from nnunet_gmln.scans.cases import Case, Source, channel_keys, channel_names
+from nnunet_gmln.scans import nifti
+from nnunet_gmln.scans.appearance import Looks
+from nnunet_gmln.scans.cases import TABLE_HINT, Case, Source, channel_keys
+from nnunet_gmln.scans.content import Inspection, Verdict
+from nnunet_gmln.scans.dicom_volumes import read_series
+from nnunet_gmln.scans.expectations import Expectations
 from nnunet_gmln.scans.grid import Grid
-from nnunet_gmln.scans.names import MODALITIES, modality_of, stem
-from nnunet_gmln.scans.volumes import Volume, read_volumes, write_volume
+from nnunet_gmln.scans.names import stem
+from nnunet_gmln.scans.volumes import Volume, read_volumes
 
 _Candidate = TypeVar("_Candidate", Path, Source)
-_MIN_COVERAGE = 0.25  # Of the fullest channel. Real FLAIR scans can miss a third of the brain.
+
+ON_TRUST = "accepted on trust, though "
+
+Given = Mapping[int, tuple[str, Volume]]  # by the channel's index: where it came from, and what it holds
 
 
 class CaseError(InputError):
@@ -31,20 +37,21 @@ class CaseError(InputError):
         return "\n".join(f"{self.case}: {problem}" for problem in self.problems)
 
 
-@dataclass(frozen=True)
-class Expectations:
-    channels: tuple[str, ...] = MODALITIES
-    brain: bool = True  # Whether the checks for brain MRI apply.
-    skull_stripped: bool | None = True  # None accepts both.
+class DoubtfulScan(CaseError):
+    """A refusal for what the images show, which `Expectations.trust` overrides."""
 
-    @classmethod
-    def of_model(cls, dataset_json: Mapping[str, Any], use_mask_for_norm: Sequence[bool] = ()) -> Self:
-        """For a dataset that we did not import. `use_mask_for_norm`, from the plans, reveals skull stripping."""
-        channels = channel_names(dataset_json)
-        modalities = {modality_of(channel) for channel in channels}
-        if None not in modalities and any(use_mask_for_norm):
-            return cls(channels, True, True)
-        return cls(channels, modalities == set(MODALITIES), None)
+
+def advice_on(errors: Iterable[Exception]) -> str:
+    doubtful = any(isinstance(error, DoubtfulScan) for error in errors)
+    return "\nIf you have looked at a scan and it is right, --trust-scans accepts it with a flag." * doubtful
+
+
+def as_case_error(case: str, error: Exception) -> CaseError:
+    """Whatever stops one case, without the traceback that would keep its voxels alive."""
+    if isinstance(error, CaseError):
+        return type(error)(error.case, error.problems)
+    foreseen = isinstance(error, InputError | OSError)
+    return CaseError(case, [str(error) if foreseen else f"failed with {type(error).__name__}: {error}"])
 
 
 @dataclass(frozen=True)
@@ -52,59 +59,61 @@ class Scan:
     """Checked channels on one grid, in the storage order that most of their files have."""
 
     name: str
-    channels: Sequence[np.ndarray]  # each [z, y, x], in the type of its file
+    channels: Sequence[np.ndarray]  # each [z, y, x]; all zero if it is absent
     template: Volume  # the channel whose geometry the others share
-    skull_stripped: bool | None = None  # None unless it is brain MRI
+    skull_stripped: bool | None  # None unless it is brain MRI
+    absent: tuple[int, ...]
+    flags: tuple[str, ...]
+    repairs: tuple[str, ...]
+    looks: Looks | None
+    thumbnail: np.ndarray
 
     @property
     def grid(self) -> Grid:
         return self.template.grid
 
-    def to_nnunet(self, orientation: str | None = "RAS") -> tuple[np.ndarray, dict[str, Any]]:
-        """What SimpleITKIOWithReorient reads from a clean copy; with None, what SimpleITKIO reads."""
-        grid = self._oriented(orientation)
-        array = np.empty((len(self.channels), *grid.size[::-1]), np.float32)
-        for index, voxels in enumerate(self.channels):
-            array[index] = self.grid.reorder(voxels, grid)
-        geometry: dict[str, Any] = {
-            "spacing": grid.spacing,
-            "origin": grid.origin,
-            "direction": grid.direction,
-        }
-        if orientation:
-            geometry["original_orientation"] = self.grid.orientation
-        return array, {"sitk_stuff": geometry, "spacing": list(grid.spacing[::-1])}
-
-    def write_mask(self, mask: np.ndarray, path: Path, orientation: str | None = "RAS") -> None:
-        """Atomically writes a mask that lies like `to_nnunet(orientation)`, with the input's geometry."""
-        grid = self._oriented(orientation)
-        if mask.shape != grid.size[::-1]:
-            raise ValueError(f"A mask of shape {mask.shape} does not fit {grid}.")
-        stored = grid.reorder(mask.astype(np.min_scalar_type(int(mask.max())), copy=False), self.grid)
-        with atomic(path) as draft:
-            write_volume(draft, stored, self.template)
-
-    def _oriented(self, orientation: str | None) -> Grid:
-        return self.grid.oriented(orientation) if orientation else self.grid
-
 
 def read_scan(case: Case, expected: Expectations) -> Scan:
     """Raises CaseError, with all problems of the first stage that has any: files, grids, content."""
-    volumes = _read_channels(case, expected.channels)
-    paths = [case.channels[key][0].path for key in channel_keys(expected.channels)]
+    return check_scan(case.name, read_channels(case, expected), expected)
+
+
+def check_scan(name: str, given: Given, expected: Expectations) -> Scan:
+    sources, volumes = zip(*(given[index] for index in sorted(given)), strict=True)
+    names = [expected.channels[index] for index in sorted(given)]
     template = max(volumes, key=lambda volume: sum(_same_storage(volume, other) for other in volumes))
     _raise_any(
-        case,
+        name,
         [
-            f"{path}: lies on another grid ({volume.grid}) than the other channels ({template.grid})"
-            for path, volume in zip(paths, volumes, strict=True)
-            if not volume.grid.matches(template.grid)
+            f"{source}: {problem}"
+            for source, channel, volume in zip(sources, names, volumes, strict=True)
+            if (problem := _problem_of(volume, channel, template, expected))
         ],
     )
-    scan = Scan(
-        case.name, [volume.grid.reorder(volume.voxels, template.grid) for volume in volumes], template
+    on_grid = [volume.grid.reorder(volume.voxels, template.grid) for volume in volumes]
+    inspection = Inspection(on_grid, names, template.grid, expected)
+    refused, flagged, repaired = (
+        [finding for finding in inspection.findings if finding.verdict is verdict] for verdict in Verdict
     )
-    return _check_brain(case, scan, paths, expected) if expected.brain else scan
+    if refused and not expected.trust:
+        raise DoubtfulScan(name, [f"{sources[finding.channel]}: {finding.cause}" for finding in refused])
+    absent = tuple(index for index in range(len(expected.channels)) if index not in given)
+    channels = list(inspection.channels)
+    for index in absent:
+        channels.insert(index, np.zeros(template.voxels.shape, np.uint8))
+    flags = [f"{ON_TRUST}{finding.cause}" for finding in refused]
+    flags += [f"{expected.channels[index]} is missing" for index in absent]
+    return Scan(
+        name,
+        channels,
+        template,
+        inspection.skull_stripped,
+        absent,
+        (*flags, *(finding.cause for finding in flagged)),
+        tuple(finding.cause for finding in repaired),
+        inspection.looks,
+        inspection.miniature.thumbnail(),
+    )
 
 
 def read_only_candidate(
@@ -118,77 +127,63 @@ def read_only_candidate(
         for other in map(read, candidates[1:])
     )
     if len({stem(path).casefold() for path in paths}) > 1 or not all(copies):
-        raise InputError(f"{' and '.join(map(str, paths))}: {len(paths)} candidates for {role}; keep one")
+        raise InputError(f"{' and '.join(map(str, paths))}: {len(paths)} candidates for {role}. {TABLE_HINT}")
     return first
 
 
-def _read_channels(case: Case, channels: Sequence[str]) -> list[Volume]:
+def missing_channels(present: Sequence[str], expected: Expectations) -> list[str]:
+    """The names of the channels that are needed and are not among the keys `present`."""
+    keys = channel_keys(expected.channels)
+    missing = [channel for channel, key in zip(expected.channels, keys, strict=True) if key not in present]
+    return [] if expected.channels_may_be_missing and len(missing) < len(keys) else missing
+
+
+def read_channels(case: Case, expected: Expectations) -> Given:
     read_file = cache(read_volumes)
 
     def read(source: Source) -> Volume:
-        found = read_file(source.path)
-        count = 1 if source.volume is None else len(case.channels)
-        if len(found) != count:
-            raise InputError(f"{source.path}: holds {len(found)} volumes instead of {count}")
+        found = [read_series(source.series)] if source.series else read_file(source.path)
+        if source.volume is None and len(found) != 1:
+            raise InputError(f"{source.path}: holds {len(found)} volumes instead of 1")
+        if (source.volume or 0) >= len(found):
+            raise InputError(f"{source.path}: holds only {len(found)} of the channels")
         return found[source.volume or 0]
 
-    volumes, missing, problems = [], [], list(case.problems)
-    for channel, key in zip(channels, channel_keys(channels), strict=True):
-        if key not in case.channels:
-            missing.append(channel)
-            continue
+    given, problems = {}, list(case.problems)
+    for index, key in enumerate(channel_keys(expected.channels)):
         try:
-            volume = read_only_candidate(case.channels[key], channel, read)
+            if sources := case.channels.get(key):
+                volume = read_only_candidate(sources, expected.channels[index], read)
+                given[index] = (str(sources[0].path), volume)
         except InputError as error:
             problems.append(str(error))
-            continue
-        if (value := volume.voxels.min()) == volume.voxels.max():
-            problems.append(f"{case.channels[key][0].path}: {channel} is empty (all voxels are {value:g})")
-        volumes.append(volume)
-    if missing:
-        problems.append(f"{case.folder}: the file for {', '.join(missing)} is missing")
-    _raise_any(case, problems)
-    return volumes
+    missing = missing_channels(list(case.channels), expected)
+    if missing and (case.channels or not case.problems):
+        problems.append(f"{case.folder}: the file for {', '.join(missing)} is missing. {TABLE_HINT}")
+    _raise_any(case.name, problems)
+    return given
 
 
 def _same_storage(first: Volume, second: Volume) -> bool:
     return first.grid.orientation == second.grid.orientation and first.grid.matches(second.grid)
 
 
-def _check_brain(case: Case, scan: Scan, paths: Sequence[Path], expected: Expectations) -> Scan:
-    backgrounds = [brain.background_of(voxels) for voxels in scan.channels]
-    channels = brain.zero_backgrounds(scan.channels, backgrounds)
-    signs = [
-        "its background is noisy"
-        if background is None
-        else brain.sign_of_skull(voxels, scan.grid, is_t1=modality_of(name) == "T1")
-        for name, voxels, background in zip(expected.channels, channels, backgrounds, strict=True)
-    ]
-    stripped = not any(signs)
-    if expected.skull_stripped:
-        _raise_any(
-            case,
-            [
-                f"{path}: is not skull-stripped ({sign}); remove the skull and set the background to zero"
-                for path, sign in zip(paths, signs, strict=True)
-                if sign
-            ],
+def _problem_of(volume: Volume, channel: str, template: Volume, expected: Expectations) -> str | None:
+    if (value := volume.voxels.min()) == volume.voxels.max():
+        return f"{channel} is empty (all voxels are {value:g})"
+    if min(volume.grid.size) == 1:
+        return f"it is a single slice, not a 3-D volume ({volume.grid})"
+    if volume.header and (sides := nifti.voxel_size_by_sform(volume.header)) is not None:
+        stated = ("x".join(f"{side:.3g}" for side in each) for each in (volume.header["pixdim"][1:4], sides))
+        return "its header gives two voxel sizes, {} in pixdim and {} in the sform; correct the wrong one".format(
+            *stated
         )
-    if expected.skull_stripped is False and stripped:
-        _raise_any(case, [f"{paths[0]}: is skull-stripped, but the model was trained on whole heads"])
-    if stripped:
-        filled = [np.count_nonzero(voxels != 0) for voxels in channels]
-        _raise_any(
-            case,
-            [
-                f"{path}: is nearly empty (it covers {count / max(filled):.0%} of the brain)"
-                for path, count in zip(paths, filled, strict=True)
-                if count < _MIN_COVERAGE * max(filled)
-            ],
-        )
-    return replace(scan, channels=channels, skull_stripped=stripped)
+    if not volume.grid.matches(template.grid):
+        fix = "; register them, or let `predict --raw` do it" if expected.brain else ""
+        return f"lies on another grid ({volume.grid}) than the other channels ({template.grid}){fix}"
+    return None
 
 
-def _raise_any(case: Case, problems: Sequence[str]) -> None:
+def _raise_any(name: str, problems: Sequence[str]) -> None:
     if problems:
-        raise CaseError(case.name, problems)
+        raise CaseError(name, problems)

@@ -1,7 +1,7 @@
 """A coarse copy of a scan, on which its content is judged quickly and at one scale whatever the scanner's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,6 +13,7 @@ from nnunet_gmln.scans.masks import border, bounding_box
 _VOXEL_MM = 2.0
 _SIDES = (32, 112)  # in voxels, whatever the header claims
 _SURROUNDINGS_MM = 14
+_THUMBNAIL_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Miniature:
     voxel_mm: np.ndarray  # along the arrays' axes
 
     @classmethod
-    def of(cls, channels: Sequence[np.ndarray], voxel_mm: Sequence[float]) -> Self:
+    def of(cls, channels: Sequence[np.ndarray], voxel_mm: Sequence[float] | np.ndarray) -> Self:
         """For channels on one grid that are zero where nothing was scanned."""
         box = bounding_box(np.logical_or.reduce([voxels != 0 for voxels in channels]))
         shape = np.array(channels[0][box].shape)
@@ -36,6 +37,15 @@ class Miniature:
             small.append(((sums - values.mean()) / (values.std() or 1) * filled).astype(np.float32))
             scanned.append(filled)
         return cls(small, scanned, factors * voxel_mm)
+
+    def within(self, mask: np.ndarray) -> Self:
+        return replace(self, scanned=[filled & mask for filled in self.scanned])
+
+    def thumbnail(self) -> np.ndarray:
+        """The first channel's detail as a short unit vector, nearly equal for two copies of one scan."""
+        detail = ndimage.uniform_filter(self.details[0], np.maximum(1, np.array(self.details[0].shape) // 24))
+        small = ndimage.zoom(detail, _THUMBNAIL_SIDE / np.array(detail.shape), order=1).ravel()
+        return small / (np.linalg.norm(small) or 1)
 
     @cached_property
     def inner(self) -> list[np.ndarray]:
@@ -67,7 +77,7 @@ def _block_sums(voxels: np.ndarray, factors: np.ndarray, dtype: type) -> np.ndar
     for axis, factor in enumerate(factors):
         rows = np.moveaxis(voxels, axis, 0)
         end = len(rows) // factor * factor
-        total = rows[:end:factor].astype(dtype)
+        total: np.ndarray = rows[:end:factor].astype(dtype)
         for offset in range(1, factor):
             total += rows[offset:end:factor]
         voxels = np.moveaxis(total, 0, axis)

@@ -1,7 +1,7 @@
 """The one reader and writer of image files.
 
 SimpleITK reads a NIfTI file that was cut short without complaint, and takes the voxels of `x.nii.gz` from an
-`x.nii` beside it. So it only interprets the geometry, as it does for nnU-Net, and the voxels are read here.
+`x.nii` beside it. So NIfTI files are read here, and SimpleITK reads the other formats.
 """
 
 import math
@@ -9,24 +9,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import IO
 
 import numpy as np
 import SimpleITK as sitk
 from isal import igzip, isal_zlib
-from nibabel.nifti1 import Nifti1Header
-from nibabel.spatialimages import HeaderDataError
+from nibabel.nifti1 import Nifti1Header, Nifti1Pair
+from nibabel.spatialimages import HeaderDataError, SpatialImage
 
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.scans import nifti
 from nnunet_gmln.scans.grid import Grid
 
+Image = (
+    sitk.Image | SpatialImage | tuple[np.ndarray, np.ndarray]
+)  # the last: voxels [x, y, z] and their affine
+
 MAX_VOXELS = 512 * 512 * 1024
-_HEADER_BYTES = 348
-_FIRST_VOXEL = 352
 _CHUNK_BYTES = 2**18
-_EDITION_NOTE = "nnunet-gmln labels: "  # in the header's description, so that it follows a copied mask
-_CUT_SHORT = "the file is cut short or damaged; copy or download it again"
+
+
+class CutShort(InputError):
+    """A file that was not written or copied to its end."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class Volume:
     grid: Grid
     header: Nifti1Header | None = None
     edition: str | None = None  # whose labels it holds, if it is a mask that says so
+
+    @property
+    def affine(self) -> np.ndarray:
+        """As nibabel reads it."""
+        return self.header.get_best_affine() if self.header else self.grid.affine
 
 
 def read_volume(path: Path) -> Volume:
@@ -48,27 +57,56 @@ def read_volume(path: Path) -> Volume:
 def read_volumes(path: Path) -> list[Volume]:
     """The 3-D volumes in a file: one, or those along its fourth dimension."""
     try:
+        if not path.stat().st_size:
+            raise CutShort(f"{path}: the file is empty")
         return _read_nifti(path) if _is_nifti(path) else [_read_other(path)]
+    except CutShort:
+        raise
     except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
-        raise InputError(f"{path}: {_CUT_SHORT}") from error
+        raise CutShort(f"{path}: the file is cut short or damaged; copy or download it again") from error
+    except MemoryError as error:
+        raise InputError(f"{path}: is too large for this machine's memory") from error
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
     except (ValueError, OverflowError, RuntimeError, HeaderDataError) as error:
         raise InputError(f"{path}: {str(error).strip().splitlines()[-1]}") from error
 
 
+def as_volume(image: Image) -> Volume:
+    """From an image in memory. Its voxels are indexed [z, y, x], however the library indexes them."""
+    if isinstance(image, sitk.Image):
+        if image.GetDimension() != 3 or image.GetNumberOfComponentsPerPixel() != 1:
+            raise InputError("it is not a single 3-D volume")
+        voxels, grid, header = sitk.GetArrayFromImage(image), Grid.of(image), None
+    elif not isinstance(image, SpatialImage) and not (isinstance(image, tuple) and len(image) == 2):
+        raise InputError("it is no SimpleITK or nibabel image, and no pair of an array and its affine")
+    else:
+        array, affine = (image.dataobj, image.affine) if isinstance(image, SpatialImage) else image
+        _check_shape(np.shape(array))
+        if math.prod(np.shape(array)[3:]) != 1:
+            raise InputError("it is not a single 3-D volume")
+        voxels = np.asarray(array).reshape(np.shape(array)[:3]).T
+        header = nifti.geometry_only(image.header) if isinstance(image, Nifti1Pair) else None
+        grid = (
+            nifti.grid_of(header)
+            if header
+            else Grid.from_affine(voxels.shape[::-1], np.asarray(affine, float))
+        )
+    _check_shape(voxels.shape)
+    if voxels.dtype.kind not in "buif":
+        raise InputError(f"its voxels are not real numbers ({voxels.dtype})")
+    return Volume(_finite(voxels.astype(np.float32) if voxels.dtype.char in "?e" else voxels), grid, header)
+
+
 def write_volume(path: Path, voxels: np.ndarray, like: Volume, edition: str | None = None) -> None:
     """Writes `voxels` with the geometry of `like`, keeping both its qform and its sform. Not atomic."""
-    if like.header is None or not _is_nifti(path):
+    if not _is_nifti(path):
         sitk.WriteImage(like.grid.image(voxels), path, useCompression=True)
         return
-    header = like.header.copy()
-    header.set_data_dtype(voxels.dtype)
-    header["descrip"] = f"{_EDITION_NOTE}{edition}" if edition else ""
-    dtype = header.get_data_dtype()
+    header, dtype = like.header or nifti.header_for(like.grid), voxels.dtype.newbyteorder("=")
     compress = path.suffix.lower() == ".gz"
     with igzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if compress else path.open("wb") as file:
-        file.write(_single_file_header(header))
+        file.write(nifti.header_bytes(header, dtype, edition))
         for plane in voxels:
             file.write(plane.astype(dtype, copy=False).tobytes())
 
@@ -79,18 +117,16 @@ def _is_nifti(path: Path) -> bool:
 
 def _read_nifti(path: Path) -> list[Volume]:
     with _open(path) as stream:
-        header = _parse_header(stream.read(_HEADER_BYTES))
+        header = nifti.read_header(stream)
         shape = header.get_data_shape()
         _check_shape(shape)
-        stream.seek(max(header.get_data_offset(), _FIRST_VOXEL))
         voxels = _read_array(stream, math.prod(shape), header.get_data_dtype())
         stream.read(_CHUNK_BYTES)  # gzip verifies its checksum on reaching the end.
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept) != (1, 0):
         voxels = (voxels * np.float64(slope) + intercept).astype(np.float32)
-    edition = header["descrip"].item().decode("latin-1").partition(_EDITION_NOTE)[2] or None
-    header = _geometry_only(header)
-    grid = _grid_of(header)
+    edition, header = nifti.edition_in(header), nifti.geometry_only(header)
+    grid = nifti.grid_of(header)
     return [Volume(volume, grid, header, edition) for volume in _finite(voxels).reshape(-1, *shape[2::-1])]
 
 
@@ -100,7 +136,7 @@ def _read_array(stream: IO[bytes], count: int, dtype: np.dtype) -> np.ndarray:
     for start in range(0, len(content), _CHUNK_BYTES):
         part = content[start : start + _CHUNK_BYTES]
         if len(chunk := stream.read(len(part))) < len(part):
-            raise InputError(_CUT_SHORT)
+            raise EOFError
         part[:] = np.frombuffer(chunk, np.uint8)
     return content.view(dtype).astype(dtype.newbyteorder("="), copy=False)
 
@@ -110,19 +146,6 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
     with path.open("rb") as file:
         # Browsers and archive tools unpack files without renaming them, so the name does not tell.
         yield igzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file
-
-
-def _parse_header(block: bytes) -> Nifti1Header:
-    if not block:
-        raise InputError("the file is empty")
-    if block.lstrip().startswith(b"<"):
-        raise InputError("this is a web page, not a NIfTI file; download it again")
-    if not block.endswith(b"n+1\0") or len(block) < _HEADER_BYTES:
-        raise InputError("this is not a NIfTI-1 file")
-    header = Nifti1Header(block, check=False)
-    if header["datatype"] not in (2, 4, 8, 16, 64, 256, 512, 768, 1024, 1280):
-        raise InputError(f"its voxels are not real numbers (NIfTI data type {header['datatype']})")
-    return header
 
 
 def _check_shape(shape: tuple[int, ...]) -> None:
@@ -141,39 +164,10 @@ def _finite(voxels: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(voxels), 0, voxels)
 
 
-def _geometry_only(source: Nifti1Header) -> Nifti1Header:
-    """A header for one unscaled 3-D volume on the same grid, with none of the source's free text."""
-    header = Nifti1Header()
-    header.set_data_shape(source.get_data_shape()[:3])
-    header.set_slope_inter(1, 0)
-    header["pixdim"][:4] = source["pixdim"][:4]
-    for field in source:
-        if field.startswith(("qform", "quatern", "qoffset", "sform", "srow", "xyzt")):
-            header[field] = source[field]
-    header.set_data_offset(_FIRST_VOXEL)
-    return header
-
-
-def _single_file_header(header: Nifti1Header) -> bytes:
-    return header.binaryblock.ljust(_FIRST_VOXEL, b"\0")
-
-
-def _grid_of(header: Nifti1Header) -> Grid:
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "header.nii")
-        path.write_bytes(_single_file_header(header))
-        return Grid.of(_inspect(path))
-
-
-def _inspect(path: Path) -> sitk.ImageFileReader:
+def _read_other(path: Path) -> Volume:
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
-    return reader
-
-
-def _read_other(path: Path) -> Volume:
-    reader = _inspect(path)
     _check_shape(reader.GetSize())
     if reader.GetDimension() != 3 or reader.GetNumberOfComponents() != 1:
         raise InputError("it is not a single 3-D volume")

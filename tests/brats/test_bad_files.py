@@ -32,11 +32,15 @@ def with_header(**fields):
 
 
 def noisy(voxels):
-    return np.where(voxels == 0, np.random.default_rng(0).integers(0, 3, voxels.shape, np.int16), voxels)
+    return np.where(voxels == 0, np.random.default_rng(0).integers(0, 30, voxels.shape, np.int16), voxels)
 
 
 def differing_copy(path):
     save(path.with_suffix(""), voxels_of(path) * 2, nibabel.load(path).affine)
+
+
+def with_brain(label):
+    return (voxels_of(str(label).replace("_seg.", "_t1.")) != 0).astype(np.uint8)
 
 
 def broken_link(path):
@@ -66,7 +70,9 @@ FAULTS = {
     "skull": ("t1", edited(with_skull), "scalp and skull"),
     "head": (
         "t2",
-        edited(lambda voxels: np.pad(voxels[4:-4] + 1, ((4, 4), (0, 0), (0, 0)))),
+        edited(
+            lambda voxels: np.pad(voxels[4:-4] + 100 + 10 * noisy(0 * voxels[4:-4]), ((4, 4), (0, 0), (0, 0)))
+        ),
         "not skull-stripped",
     ),
     "noisy background": ("t1ce", edited(noisy), "background is noisy"),
@@ -75,6 +81,13 @@ FAULTS = {
     "unknown label": ("seg", edited(lambda voxels: np.where(voxels == 4, 3, voxels)), "label 3"),
     "probabilities": ("seg", edited(lambda voxels: voxels / 8), "not a label map"),
     "label's header": ("seg", lambda path: shift(path, 40), "--trust-voxel-order"),
+    "brain mask as the label": ("seg", lambda path: edit(path, lambda _: with_brain(path)), "brain mask"),
+    "two voxel sizes": ("t1", with_header(pixdim=[1, 4, 4, 6, 1, 1, 1, 1]), "two voxel sizes"),
+    "another channel's copy": (
+        "t1ce",
+        lambda path: shutil.copy(str(path).replace("t1ce", "t1"), path),
+        "same image",
+    ),
     "label beside the brain": (
         "seg",
         edited(lambda voxels: np.pad(voxels[:3, :3, :3] + 1, ((0, 37), (0, 45), (0, 37)))),

@@ -42,8 +42,9 @@ def test_labels_come_back_unchanged_through_regions(edition, tmp_path, raw):
     scans, original = draw_phantom((40, 48, 40), EDITIONS[edition], np.random.default_rng([0, 0]))
     assert np.unique(original).tolist() == [0, *EDITIONS[edition].values]
 
-    # The two SSA editions have the same names and labels.
-    imported = import_dataset(tmp_path / "download", 1, edition=edition if edition == "2024-ssa" else None)
+    # The two SSA editions have the same names and labels, and so has one case of 2025's gliomas.
+    told = edition if edition in ("2024-ssa", "2025-gli") else None
+    imported = import_dataset(tmp_path / "download", 1, edition=told)
 
     content = description(imported)
     stored = voxels_of(imported.folder / "labelsTr" / f"{case}.nii.gz")
@@ -58,7 +59,8 @@ def test_labels_come_back_unchanged_through_regions(edition, tmp_path, raw):
     for region, published in zip(regions, PUBLISHED_REGIONS[edition], strict=False):
         np.testing.assert_array_equal(region, np.isin(original, list(map(int, published))))
     np.testing.assert_array_equal(
-        [voxels_of(path) for path in sorted(imported.folder.glob("imagesTr/*"))], scans
+        [voxels_of(path) for path in sorted(imported.folder.glob("imagesTr/*"))],
+        scans[[1]] if edition == "2024-men-rt" else scans,
     )
 
 

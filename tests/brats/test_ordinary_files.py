@@ -67,6 +67,15 @@ def big_endian(root):
     save(file_of(root, "t1"), np.asarray(image.dataobj), image.affine, header=image.header.as_byteswapped())
 
 
+def faint(voxels):
+    return np.random.default_rng(0).normal(0, 0.1, voxels.shape).astype(np.float32) * (voxels == 0)
+
+
+def second_version(root):
+    image = nibabel.load(file_of(root, "t1"))
+    nibabel.save(nibabel.Nifti2Image(np.asarray(image.dataobj), image.affine), file_of(root, "t1"))
+
+
 def qform_only_label(root):
     image = nibabel.load(file_of(root, "seg"))
     label = nibabel.Nifti1Image(np.asarray(image.dataobj), None)
@@ -101,6 +110,11 @@ VARIANTS = {
     "background of 0.001": background(0.001),
     "negative background": background(-1024),
     "background as bright as tissue": background(500),
+    "offset": edited(SCANS, lambda voxels: voxels - 1000),
+    "faint noise in the background": edited(
+        SCANS, lambda voxels: np.where(voxels == 0, faint(voxels), voxels)
+    ),
+    "NIfTI-2": second_version,
     "RAS": stored_as(FILES, "RAS"),
     "sagittal": stored_as(FILES, "PIR"),
     "one channel sagittal": stored_as(["t1"], "ASL"),
@@ -133,3 +147,14 @@ def test_cases_keep_their_storage_order_as_the_challenge_compares_arrays(downloa
     dataset = import_dataset(download, 1).folder
     stored = voxels_of(dataset / "imagesTr" / f"{CASE}_0003.nii.gz")
     np.testing.assert_array_equal(stored, voxels_of(file_of(download, "flair")))
+
+
+@pytest.mark.parametrize("suffixes", [FILES, ["t2"]])
+def test_a_tiny_shear_is_evened_out_for_nnunet(suffixes, download, raw):
+    scans, _ = read_with_nnunet(file_of(download, suffix) for suffix in SCANS)
+    for path in (file_of(download, suffix) for suffix in suffixes):
+        affine = nibabel.load(path).affine
+        affine[0, 1] += 0.002 * 4
+        save(path, voxels_of(path), affine)
+    found, _ = read_with_nnunet(sorted(import_dataset(download, 1).folder.glob("imagesTr/*")))
+    np.testing.assert_array_equal(found, scans)

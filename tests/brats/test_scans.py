@@ -10,8 +10,11 @@ import pytest
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from nnunet_gmln.prediction.layout import Layout
 from nnunet_gmln.scans.cases import case_from_files, find_cases
-from nnunet_gmln.scans.checking import CaseError, Expectations, read_scan
+from nnunet_gmln.scans.checking import CaseError, read_scan
+from nnunet_gmln.scans.expectations import Expectations
+from nnunet_gmln.scans.volumes import write_volume
 from tests.brats.support import (
     CASE,
     SCANS,
@@ -25,6 +28,7 @@ from tests.brats.support import (
 )
 
 ORIENTATIONS = ["".join(code) for axes in permutations(("RL", "AP", "SI")) for code in product(*axes)]
+REORIENTED = Layout.of("SimpleITKIOWithReorient", is_brain=False)
 CT = Expectations.of_model({"channel_names": {"0": "CT"}}, [False])
 
 
@@ -51,8 +55,10 @@ def test_oblique_scans_read_as_in_nnunet_and_masks_go_back_in_place(orientation,
     store_as(path, orientation)
 
     scan = read_only_case(path, CT)
-    array, properties = scan.to_nnunet()
-    scan.write_mask(array[0] > 0, tmp_path / "mask.nii.gz")
+    array, _ = REORIENTED.for_network(scan)
+    mask = REORIENTED.as_input(array[0] > 0, scan.grid).view(np.uint8)
+    write_volume(tmp_path / "mask.nii.gz", mask, scan.template)
+    _, properties = REORIENTED.as_the_reader_has_it(mask, scan.template)
 
     expected_array, expected_properties = read_with_nnunet([path])
     np.testing.assert_array_equal(array, expected_array, strict=True)
@@ -65,7 +71,7 @@ def test_oblique_scans_read_as_in_nnunet_and_masks_go_back_in_place(orientation,
 def test_other_formats_of_nnunet(tmp_path):
     voxels = np.arange(60, dtype=np.int16).reshape(3, 4, 5)
     sitk.WriteImage(sitk.GetImageFromArray(voxels), tmp_path / "a_0000.nrrd")
-    np.testing.assert_array_equal(read_only_case(tmp_path, CT).to_nnunet(None)[0][0], voxels)
+    np.testing.assert_array_equal(read_only_case(tmp_path, CT).channels[0], voxels)
 
 
 def test_names_numbers_and_given_files_agree(download, tmp_path):
@@ -77,13 +83,13 @@ def test_names_numbers_and_given_files_agree(download, tmp_path):
         read_only_case(numbered(download, tmp_path / "numbered", range(4))),
         read_scan(given, Expectations()),
     ):
-        np.testing.assert_array_equal(scan.to_nnunet()[0], expected)
+        np.testing.assert_array_equal(REORIENTED.for_network(scan)[0], expected)
 
 
 def test_channels_follow_the_models_order_and_spelling(download):
     model = Expectations.of_model({"channel_names": {"1": "t1gd", "0": "Flair"}}, [True, True])
     expected, _ = read_with_nnunet(file_of(download, suffix) for suffix in ("flair", "t1ce"))
-    np.testing.assert_array_equal(read_only_case(download, model).to_nnunet()[0], expected)
+    np.testing.assert_array_equal(REORIENTED.for_network(read_only_case(download, model))[0], expected)
     assert model.skull_stripped
 
 

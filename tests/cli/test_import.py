@@ -1,7 +1,11 @@
+import json
+import shutil
+
 import pytest
 
 from nnunet_gmln.brats.phantoms import write_phantoms
-from tests.brats.support import file_of, run_without_torch, use_nnunet_folders
+from nnunet_gmln.brats.record import Record
+from tests.brats.support import FILES, edit, file_of, run_without_torch, store_as, use_nnunet_folders
 
 
 @pytest.fixture
@@ -35,3 +39,34 @@ def test_a_bad_case_gives_a_message_and_can_be_skipped(download):
 def test_unset_nnunet_raw(download, monkeypatch):
     monkeypatch.delenv("nnUNet_raw")
     assert "export nnUNet_raw=" in run_without_torch("import", download, "--dataset-id", 7).stderr
+
+
+def test_copies_and_a_missing_tissue_are_noticed(download, tmp_path):
+    write_phantoms(download, 6, shape=(20, 24, 20))
+    for suffix in FILES:
+        original, copy = file_of(download, suffix), file_of(download, suffix, "BraTS2021_00005")
+        shutil.copy(original, copy)
+        store_as(copy, "RAS")
+    for label in download.glob("*/*_seg.nii.gz"):
+        edit(label, lambda voxels: voxels * (voxels != 1))
+    result = run_without_torch("import", download, "--dataset-id", 7)
+    assert "several names: BraTS2021_00000, BraTS2021_00005." in result.stdout
+    assert "No case has label 1" in result.stdout
+    dataset = tmp_path / "nnUNet_raw" / "Dataset007_BraTS"
+    folds = json.loads((dataset / "splits_final.json").read_text())
+    assert ["BraTS2021_00000", "BraTS2021_00005"] in [fold["val"] for fold in folds]
+    assert Record.of(json.loads((dataset / "dataset.json").read_text())).appearance.view == "brain"
+
+
+def test_a_dataset_that_is_swapped_throughout(download):
+    for t2 in download.glob("*/*_t2.nii.gz"):
+        flair = t2.with_name(t2.name.replace("t2", "flair"))
+        contents = t2.read_bytes(), flair.read_bytes()
+        flair.write_bytes(contents[0])
+        t2.write_bytes(contents[1])
+    refused = run_without_torch("import", download, "--dataset-id", 7)
+    assert refused.stderr.count("order that fits is T1, T1ce, FLAIR, T2") == 5
+    assert (
+        "accepted on trust"
+        in run_without_torch("import", download, "--dataset-id", 7, "--trust-scans").stdout
+    )

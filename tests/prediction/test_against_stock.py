@@ -51,8 +51,10 @@ def test_both_commands_give_one_mask_from_two_different_folds(lab, images, tmp_p
         == 0
     )
 
-    expected, actual = (np.load(folder / f"{CASE}.npz")["probabilities"] for folder in (stock, ours))
+    files = [str(folder / f"{CASE}.npz") for folder in (stock, ours / "nnunet")]
+    expected, actual = (np.load(file)["probabilities"] for file in files)
     one_fold = Segmenter(model, folds=[0]).segment(images, probabilities=True).probabilities
+    one_fold = one_fold[..., ::-1, ::-1]  # from the files' LPS to the reader's RAS
     error, between_folds = (np.median(np.abs(ours - expected)[expected > 0]) for ours in (actual, one_fold))
     assert error < 5e-4 and 10 * error < between_folds  # stock adds in half precision
     # In a tile's far corners, outside the brain, stock's half-precision sums round small logits to 0.
@@ -62,8 +64,7 @@ def test_both_commands_give_one_mask_from_two_different_folds(lab, images, tmp_p
     assert expected[brain].any() and differing[brain].sum() <= 0.01 * np.count_nonzero(expected[brain])
 
     labels = Segmenter(model).model.plans.get_label_manager(lab.dataset_json)
-    files = [str(folder / f"{CASE}.npz") for folder in (ours, stock)]
-    merge_files(files, str(tmp_path / "merged"), ".nii.gz", SimpleITKIOWithReorient(), labels)
+    merge_files(files[::-1], str(tmp_path / "merged"), ".nii.gz", SimpleITKIOWithReorient(), labels)
     assert voxels_of(tmp_path / "merged.nii.gz").shape == expected.shape
 
 
