@@ -71,19 +71,14 @@ def _references(root: Path, predicted: Collection[str]) -> _Files:
         key: (name, paths)
         for key, (name, paths) in masks.items()
         if paths[0].parent not in scanned
-        and not _stem(paths[0]).lower().endswith("mask")
+        and not names.given_stem(paths[0]).lower().endswith("mask")
         and (key in predicted or editions_named_by(name) or paths[0].parent in label_folders)
     }
     return further | labels
 
 
-def _stem(path: Path) -> str:
-    """Some archives unpack `ID_seg.nii.gz` into a folder `ID_seg.nii`, around a file of another name."""
-    return names.stem(path.parent if names.is_volume(path.parent.name) else path)
-
-
 def _is_mask(path: Path) -> bool:
-    role = names.split_role(_stem(path))[1]
+    role = names.split_role(names.given_stem(path))[1]
     return role in (None, names.LABEL) and path.parent.name not in ("imagesTr", "imagesTs")
 
 
@@ -93,7 +88,7 @@ def _masks(root: Path, labels: Sequence[tuple[str, Path]]) -> list[tuple[str, Pa
         return list(labels)
     cases = {path: name for name, path in labels}
     files = [path for _, paths in walk(root) for path in paths if root.is_file() or _is_mask(path)]
-    return [(cases.get(path) or names.split_role(_stem(path))[0], path) for path in files]
+    return [(cases.get(path) or names.split_role(names.given_stem(path))[0], path) for path in files]
 
 
 def _by_case(files: Iterable[tuple[str, Path]]) -> _Files:

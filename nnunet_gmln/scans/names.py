@@ -42,6 +42,11 @@ def stem(path: Path) -> str:
     return _ENDING.sub("", path.name)
 
 
+def given_stem(path: Path) -> str:
+    """Some archives unpack `ID-t1c.nii.gz` into a folder `ID-t1c.nii`, around a file of another name."""
+    return stem(path.parent if is_volume(path.parent.name) else path)
+
+
 def case_key(name: str) -> str:
     """Equal for names that differ only in letter case and separators."""
     return re.sub(r"[-_ ]+", "_", name.casefold())

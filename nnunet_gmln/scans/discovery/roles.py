@@ -75,10 +75,7 @@ class Reader:
 
     def _parse_all(self, paths: Sequence[Path]) -> Iterator[tuple[Path, Parsed]]:
         """The names in one folder. A word such as "post" that goes with most channels marks a visit."""
-        # Some copies unpack `ID-t1c.nii.gz` into a folder `ID-t1c.nii`, around a file with the scanner's name.
-        stems = {
-            path: names.stem(path.parent if names.is_volume(path.parent.name) else path) for path in paths
-        }
+        stems = {path: names.given_stem(path) for path in paths}
         anchors = defaultdict(set)
         for parsed in map(self._parse, stems.values()):
             for word in parsed.words:

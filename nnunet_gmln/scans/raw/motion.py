@@ -27,6 +27,9 @@ class Anchor:
         coarse = _coarse(volume)
         self._grid, self._voxels, self._head = coarse.grid, coarse.voxels, _head(coarse.voxels)
         self._inside = resample(brain.voxels, brain.grid, self._grid) != 0 if brain else self._head
+        self._aligned = [
+            self._voxels
+        ]  # All vouch for the next, as FLAIR may share few edges with T1ce alone.
         self._region = self._grid.image(dilate(self._inside, _SKULL_VOXELS).view(np.uint8))
 
     def motion_to(self, volume: Volume) -> tuple[sitk.Euler3DTransform, Misalignment | None]:
@@ -36,7 +39,10 @@ class Anchor:
         for start in self._starts(coarse):
             motion, moved = self._register(coarse, start)
             if not (fault := self._fault(moved)):
-                return motion, Misalignment(1, flipped_axes=(2,)) if self._is_mirrored(moved) else None
+                if self._is_mirrored(moved):
+                    return motion, Misalignment(1, flipped_axes=(2,))
+                self._aligned.append(moved)
+                return motion, None
             failures.append((motion, fault))
         return min(failures, key=lambda failure: (not failure[1].is_slight, failure[1].unrelated))
 
@@ -70,10 +76,10 @@ class Anchor:
             yield sitk.Euler3DTransform(centre, *angles.tolist(), shift.tolist())
 
     def _fault(self, moved: np.ndarray) -> Misalignment | None:
-        pair = [self._voxels * self._inside, moved * self._inside]
-        if np.count_nonzero(pair[1]) < np.count_nonzero(pair[0]) / 4:
+        channels = [voxels * self._inside for voxels in (*self._aligned, moved)]
+        if np.count_nonzero(channels[-1]) < np.count_nonzero(channels[0]) / 4:
             return Misalignment(1, unrelated=True)
-        return next(misalignments(Miniature.of(pair, self._grid.spacing)), None)
+        return next(misalignments(Miniature.of(channels, self._grid.spacing)), None)
 
 
 def _coarse(volume: Volume) -> Volume:
