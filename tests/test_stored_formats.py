@@ -10,14 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from nnunet_gmln import trainers, workspace
+from nnunet_gmln.cli.main import app
 from nnunet_gmln.comparison.compare import Choices, Comparison
 from nnunet_gmln.plans_templates.plans_file import read_plans
 from nnunet_gmln.prediction import Segmenter
 from nnunet_gmln.results.folder import RunFolder
 from nnunet_gmln.results.loading import load_model
-from tests.brats.support import CASE, voxels_of
+from tests.brats.support import CASE, edit, voxels_of
 from tests.lab import DATASET, Lab
 from tests.trainers.test_runs import trained
 
@@ -57,7 +59,26 @@ if __name__ == "__main__":
         result = Segmenter(run.output_folder_base).segment(lab.download / sys.argv[2], probabilities=True)
         result.save(root / f"{network}.nii.gz")
         np.save(root / f"{network}.npy", result.probabilities)
+    from nnunet_gmln.cli.main import app
+    app(["predict", str(root / "HMNet.safetensors"), str(lab.download), str(root / "masks"), *sys.argv[3:]])
 """
+OPTIONS = ["--preset", "fast", "--probabilities"]
+
+
+def check_output_folder(lab, masks):
+    def rerun(*options):
+        words = ["predict", lab.root / "HMNet.safetensors", lab.download, masks, *options]
+        return CliRunner().invoke(app, list(map(str, words)))
+
+    edited, cut = masks / "BraTS2021_00001.nii.gz", masks / "BraTS2021_00002.nii.gz"
+    edit(edited, lambda voxels: np.where(voxels == 0, 2, 0).astype(np.uint8))
+    cut.write_bytes(cut.read_bytes()[:50])
+    by_hand = edited.read_bytes()
+    assert "Predicted 1, already done 4, failed 0" in rerun(*OPTIONS[:2]).output
+    assert edited.read_bytes() == by_hand and len((masks / "volumes.csv").read_text().splitlines()) == 6
+    assert "Predicted 4, already done 0, failed 1" in rerun(*OPTIONS).output
+    assert not (masks / "dataset.json").exists() and len(list(masks.glob("nnunet/*.npz"))) == 4
+    assert edited.read_bytes() == by_hand
 
 
 def test_everything_that_the_first_release_stored(tmp_path, monkeypatch):
@@ -74,9 +95,12 @@ def test_everything_that_the_first_release_stored(tmp_path, monkeypatch):
         monkeypatch.setenv(name, folder)
     (source / "write.py").write_text(WRITE)
     environment = os.environ | {"PYTHONPATH": str(source)}
-    subprocess.run([sys.executable, "write.py", root, CASE], cwd=source, env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "write.py", root, CASE, *OPTIONS], cwd=source, env=environment, check=True
+    )
 
     lab = Lab(root)
+    check_output_folder(lab, root / "masks")
     assert [row.name for row in Comparison(7, Choices(postprocess=False)).findings().rows] == ["gmln"]
     for network in ("GMLN", "HMNet"):
         finished = RunFolder.of(
@@ -85,7 +109,10 @@ def test_everything_that_the_first_release_stored(tmp_path, monkeypatch):
         for model in (finished.path, root / f"{network}.safetensors"):
             result = Segmenter(model).segment(lab.download / CASE, probabilities=True)
             result.save(tmp_path / "mask.nii.gz")
-            np.testing.assert_allclose(result.probabilities, np.load(root / f"{network}.npy"), atol=1e-4)
+            as_stored = np.load(root / f"{network}.npy")[
+                ..., ::-1, ::-1
+            ]  # They lay in RAS, and the files in LPS.
+            np.testing.assert_allclose(result.probabilities, as_stored, atol=1e-4)
             assert (voxels_of(tmp_path / "mask.nii.gz") != voxels_of(root / f"{network}.nii.gz")).sum() <= 1
 
         monkeypatch.setenv("nnUNet_results", str(root / f"killed_{network}"))

@@ -54,7 +54,8 @@ class OutputFolder:
         if (folder / VOLUMES_FILE).exists() and not (folder / _RECEIPTS).is_dir() and not overwrite:
             raise InputError(f"{folder / VOLUMES_FILE} is not ours; {_ELSEWHERE}.")
         folder.mkdir(parents=True, exist_ok=True)
-        self._describe_for_nnunet()
+        if probabilities:
+            self._describe_for_nnunet()
 
     def mask_of(self, case: str) -> Path:
         return self.folder / f"{case}.nii.gz"
@@ -191,19 +192,20 @@ class OutputFolder:
             ("plans.json", description.plans, ["image_reader_writer"]),
             ("dataset.json", description.dataset_json, ["labels", "regions_class_order"]),
         ):
-            misleading = self.folder / name  # as the first release left it beside masks with other values
-            if self.for_nnunet != self.folder and (self.folder / _RECEIPTS).is_dir() and misleading.is_file():
-                with suppress(InputError):
-                    if read_json(misleading) == content:
-                        self.for_nnunet.mkdir(exist_ok=True)
-                        misleading.replace(self.for_nnunet / name)
-            path = self.for_nnunet / name
-            if self.probabilities and (self._overwrite or not path.exists()):
+            path, beside_masks = self.for_nnunet / name, self.folder / name
+            if self._overwrite or not path.exists():
                 write_json(path, content)
-            elif self.probabilities and any(
-                read_json(path, dict).get(key) != content.get(key) for key in keys
-            ):
+            elif any(read_json(path, dict).get(key) != content.get(key) for key in keys):
                 raise InputError(f"{path} describes another model; {_ELSEWHERE}.")
+            # The first release wrote them beside the masks, whatever values those held.
+            ours = (self.folder / _RECEIPTS).is_dir() and not any(self.folder.glob("fold_*"))
+            if (
+                ours
+                and beside_masks != path
+                and beside_masks.is_file()
+                and read_json(beside_masks) == content
+            ):
+                beside_masks.unlink()
 
     def _receipt_file(self, case: str) -> Path:
         return self.folder / _RECEIPTS / f"{case}.json"
