@@ -14,7 +14,7 @@ from nnunet_gmln.scans.cases import Case, channel_keys
 from nnunet_gmln.scans.checking import CaseError, Given, Scan, check_scan, missing_channels, read_channels
 from nnunet_gmln.scans.expectations import Expectations
 from nnunet_gmln.scans.names import modality_of, standard_name
-from nnunet_gmln.scans.raw import RawScan, prepare_raw, require_stripper
+from nnunet_gmln.scans.raw import RawScan, prepare_raw
 from nnunet_gmln.scans.volumes import MAX_VOXELS, Image, Volume, as_volume
 
 _TRAIN_FOR_MISSING = (
@@ -50,8 +50,6 @@ class Intake:
         )
         if raw and not expected.brain:
             raise InputError("Only scans for a model of brain MRI can be prepared from the scanner's.")
-        if raw:
-            require_stripper()
 
     def from_case(self, case: Case) -> Admitted:
         if case.brain_mask and not self._raw:
