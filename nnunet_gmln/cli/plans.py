@@ -16,8 +16,9 @@ from nnunet_gmln.plans_templates.catalogue import templates
 from nnunet_gmln.user_modules import for_children, load_modules
 
 
-def _import(names: list[str] | None) -> None:
+def _import(names: list[str] | None) -> list[str]:
     load_modules(names or ())
+    return names or []  # older releases of Typer convert what a callback returns
 
 
 Settings = Annotated[

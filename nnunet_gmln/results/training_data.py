@@ -3,6 +3,7 @@
 import filecmp
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -67,9 +68,11 @@ class TrainingData:
     def basis(self, setup: Setup, split: Mapping[str, Sequence[str]], *, prepared: bool = True) -> Basis:
         """With the labels that training would read now, or else with those that preprocessing would."""
         file = self.prepared_label_file if prepared else self.label_file
-        training, validation = (
-            {case: label_digest(file(case)) for case in map(str, split[side])} for side in ("train", "val")
-        )
+        with ThreadPoolExecutor() as readers:
+            training, validation = (
+                dict(zip(cases, readers.map(label_digest, map(file, cases)), strict=True))
+                for cases in (list(map(str, split[side])) for side in ("train", "val"))
+            )
         return Basis(setup, training, validation)
 
     def check_description(self) -> None:
