@@ -120,7 +120,8 @@ def test_everything_that_the_first_release_stored(tmp_path, monkeypatch):
         run = trained(lab.trainer(getattr(trainers, f"nnUNetTrainer{network}"), plans), resume=True)
         assert run._steps_since_start == 2
         saved = json.loads(Path(run.output_folder, "recipe.json").read_text())["settings"]
-        assert saved == finished.fold(0).recipe()["settings"]  # SGD keeps the rate that it started with
+        started_with = finished.fold(0).recipe()["settings"]  # whose rate SGD keeps
+        assert saved == started_with | {"channel_dropout": 0}
         expected = load_model(finished.path).folds["0"]
         head = "decoder.seg_layers.0.weight"
         torch.testing.assert_close(run.network.state_dict()[head], expected[head], atol=1e-5, rtol=0)

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zipfile
+import zlib
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path, PureWindowsPath
@@ -33,7 +34,7 @@ def is_intact(checkpoint: Path) -> bool:
             for member in archive.infolist():
                 if member.CRC:  # PyTorch can be told to leave them out
                     archive.read(member)
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+    except (zipfile.BadZipFile, EOFError, ValueError, RuntimeError, zlib.error):
         return False
     return True
 

@@ -18,6 +18,7 @@ from nnunet_gmln.errors import InputError, report_input_errors_plainly
 from nnunet_gmln.files import atomic
 from nnunet_gmln.plans_templates.networks import FROM_PLANS
 from nnunet_gmln.plans_templates.recipe import PLANS_KEY, Recipe, training_settings
+from nnunet_gmln.plans_templates.stock_patches import read_json_as_editors_save_it
 from nnunet_gmln.results import pretrained, safeguards
 from nnunet_gmln.results.basis import Basis, labels_of, setup_of
 from nnunet_gmln.results.checkpoints import allowing_numpy_numbers
@@ -68,6 +69,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         device: torch.device = _DEFAULT_DEVICE,
     ) -> None:
         report_input_errors_plainly()
+        read_json_as_editors_save_it()
         self.check_usable(plans, configuration, device)
         labels_of(dataset_json)  # refuses what nnU-Net would crash on
         self._given, self.recipe = self._given_settings(plans), self.recipe_for(plans)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -193,3 +194,16 @@ def test_info_is_the_same_for_a_folder_a_checkpoint_and_a_bundle(model, tmp_path
             "fold epochs training cases validation cases whole_tumor tumor_core enhancing_tumor",
             " ".join(expected),
         } <= set(lines)
+
+
+@pytest.mark.parametrize("core", [b"core", b"_core"])
+def test_stocks_checkpoints_open_under_either_numpy(model, core):
+    final = model / "fold_0" / "checkpoint_final.pth"
+    with zipfile.ZipFile(final) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (pickled,) = (name for name in members if name.endswith("data.pkl"))
+    members[pickled], count = re.subn(rb"numpy\._?core", b"numpy." + core, members[pickled])
+    with zipfile.ZipFile(final, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    assert count and load_model(final).description.provenance["epochs"] == {"0": 2}
