@@ -69,12 +69,7 @@ class Convention:
         """From stored values to the edition's; with no edition, the declared values unchanged."""
         if edition is None:
             return {value: value for values in (self.regions or {}).values() for value in values}
-        values = dict(edition.labels)
-        if (
-            Tissue.NECROSIS in values
-        ):  # Editions without them count a cyst as core, and a cavity as no tumour.
-            values = {Tissue.CYST: values[Tissue.NECROSIS], Tissue.CAVITY: 0} | values
-        return {value: values[tissue] for value, tissue in self.tissues.items() if tissue in values}
+        return edition.values_for(self.tissues)
 
 
 def _named_tissues(regions: Mapping[str, tuple[int, ...]], painted: list[int] | None) -> dict[int, Tissue]:
