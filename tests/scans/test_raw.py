@@ -1,5 +1,6 @@
 """Raw scans of generated heads, whose true motion, brain and tumour are known."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,16 @@ import pytest
 import SimpleITK as sitk
 from matplotlib.image import imread
 
+from nnunet_gmln.brats.editions import get_edition
+from nnunet_gmln.brats.phantoms import draw_phantom
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.prediction import Segmenter
 from nnunet_gmln.scans.names import MODALITIES
 from nnunet_gmln.scans.raw import prepare_raw, stripping
 from nnunet_gmln.scans.volumes import Volume, read_volume
 from tests.brats.support import SHARED_DATA, needs_shared_data
-from tests.scans.heads import grid, in_brain, in_tumour, points_of, scan
+from tests.scans.heads import grid, in_brain, in_tumour, points_of, scan, write_series
+from tests.scans.test_table import printed
 
 OBLIQUE = grid((84, 100, 38), (2.0, 2.0, 4.0), (10, 0, 4))
 SAGITTAL = grid((64, 80, 56), (2.5, 2.5, 3.0), (0, 90, 0))
@@ -140,3 +145,42 @@ def test_a_real_head_keeps_its_tumour_and_loses_its_skull():
     assert 1400 < np.count_nonzero(t1ce) / 1000 < 1700
     assert (t1ce[tumour] != 0).mean() > 0.97
     assert np.quantile(flair[tumour], 0.25) > np.median(flair[flair != 0])
+
+
+def test_the_command_takes_dicom_series_and_puts_the_mask_on_the_t1ce(shared_lab, tmp_path):
+    channels, _ = draw_phantom((40, 48, 40), get_edition("2021"), np.random.default_rng(0))
+    upright = grid((40, 48, 40), (4.0, 4.0, 4.0))
+    cells, clean = [], {}
+    for number, (name, voxels) in enumerate(zip(MODALITIES, channels, strict=True), 1):
+        moved = replace(
+            upright, origin=tuple(np.add(upright.origin, (name != "T1ce") * np.array([number, -6, 4])))
+        )
+        files = write_series(
+            tmp_path / "p1", Volume(np.ascontiguousarray(voxels.T), moved), name, number=number
+        )
+        clean[name] = upright.image(voxels.T)
+        cells.append(f"{name}={files[0]}")
+    brain = write_mask(tmp_path / "brain.nii", upright, channels[T1CE].T != 0)
+
+    result = printed(
+        "predict",
+        shared_lab.model(),
+        *cells,
+        f"brain_mask={brain}",
+        tmp_path / "out",
+        "--raw",
+        "--preset",
+        "fast",
+    )
+
+    assert result.exit_code == 0, result.exception
+    mask = read_volume(tmp_path / "out" / "p1.nii.gz")
+    assert mask.grid.matches(upright)
+    Segmenter(shared_lab.model(), preset="fast").segment(clean).save(tmp_path / "clean.nii.gz")
+    assert dice(mask.voxels != 0, read_volume(tmp_path / "clean.nii.gz").voxels != 0) > 0.85
+    assert "thick slices" in (tmp_path / "out" / "volumes.csv").read_text()
+    written = result.output.encode() + b"".join(
+        path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.is_file()
+    )
+    assert (tmp_path / "out" / "p1_preparation.png").is_file()
+    assert not re.search(rb"Doe\^|MRN\d{3}|20200102", written)
