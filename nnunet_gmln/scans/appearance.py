@@ -28,7 +28,7 @@ _CASES_IN_PRIOR = 2
 _PREFER_LEARNED = 0.7
 _TYPICAL, _UNUSUAL = 0.45, 1.6  # The misfit of real scans, of which the oddest has 1.3.
 # The gain in fit that refuses a scan, as a share of the misfit that remains. Fewer images, or a head, need more.
-_GAIN_OF_ORDER, _GAIN_OF_TWIN, _GAIN_OF_NEGATIVE = 0.1, 0.6, 0.3
+_GAIN_OF_ORDER, _GAIN_OF_ABSENT, _GAIN_OF_TWIN, _GAIN_OF_NEGATIVE = 0.1, 0.6, 0.6, 0.3
 # The centre and spread between two scans of one contrast: alike, and neither has anything beyond the other.
 _TWINS = (
     (0.85, 0.8, 0.95, 0.05, 0.9, 0.1, 0.92, 0.08, 0, 0),
@@ -149,7 +149,8 @@ def _suspicions(looks: Looks, reference: Appearance) -> Iterator[Suspicion]:
     for order in product(range(len(MODALITIES)), repeat=len(images)):
         instead = {image: MODALITIES[order[image]] for image in images if order[image] != claimed[image]}
         if instead and len(set(order)) == len(order):
-            yield Suspicion(instead, strength(images, order, _GAIN_OF_ORDER))
+            needed = _GAIN_OF_ORDER if set(order) == set(claimed) else _GAIN_OF_ABSENT
+            yield Suspicion(instead, strength(images, order, needed))
         elif (
             len(instead) == 1
         ):  # Never certain: T1ce may enhance little, and FLAIR resemble T1 after surgery.

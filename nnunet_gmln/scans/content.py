@@ -23,7 +23,7 @@ from nnunet_gmln.scans.names import modality_of
 _MEANT_AS_MASK = re.compile(r"mask|seg|label|prior|nonorm", re.IGNORECASE)
 _EXTREME_IN_BRAIN, _EXTREME_ELSEWHERE = 10, 100  # Real brains reach 7; a hot lesion on PET reaches far more.
 _MIN_BRAIN_ML, _SMALL_BRAIN_ML = 280, 700  # A newborn's has about 400.
-_MAX_BRAIN_MM, _MAX_HEAD_MM = 280, 600
+_MAX_BRAIN_MM, _MAX_HEAD_MM, _MAX_HEAD_ML = 280, 600, 7500
 _SIZE_AGAINST_TRAINING = 8
 _SAME_IN_BRAIN, _SAME_ELSEWHERE = 0.96, 0.998  # Real T1 and T1ce reach 0.85, and two phases of CT far more.
 _NEARLY_EMPTY = 0.25  # Of the fullest channel. Real FLAIR scans can miss a third of the brain.
@@ -60,16 +60,13 @@ class Inspection:
         self._signs_of_skull: dict[int, str] = {}
         self.findings: list[Finding] = []
         self.looks: appearance.Looks | None = None
-        of_brains = [self._background, self._values, self._size_of_brain, self._copies, self._alignment]
-        of_brains += [self._contrast, self._skull, self._field_of_view, self._resolution]
-        of_others = [
-            self._values,
-            self._size_against_training,
-            self._copies,
-            self._alignment,
-            self._resolution,
-        ]
-        for check in of_brains if expected.brain else of_others:
+        together = [self._copies, self._alignment]
+        if expected.brain:
+            checks = [self._background, self._values, self._size_of_brain, *together]
+            checks += [self._contrast, self._skull, self._field_of_view]
+        else:
+            checks = [self._values, self._size_against_training, *together]
+        for check in (*checks, self._resolution):
             self.findings += check()
             if not expected.trust and any(finding.verdict is Verdict.REFUSE for finding in self.findings):
                 break
@@ -133,9 +130,8 @@ class Inspection:
     def _size_of_brain(self) -> Iterator[Finding]:
         largest = max(self._footprints, key=lambda footprint: footprint.millilitres)
         longest = max(largest.extent_mm)
-        too_long = longest > (
-            _MAX_HEAD_MM if self._signs_of_skull or self._has_scalp(self._contrasts) else _MAX_BRAIN_MM
-        )
+        may_be_head = self._signs_of_skull or brain.MAX_BRAIN_ML < largest.millilitres < _MAX_HEAD_ML
+        too_long = longest > (_MAX_HEAD_MM if may_be_head else _MAX_BRAIN_MM)
         if largest.millilitres < _MIN_BRAIN_ML or too_long:
             yield self._impossible_size(
                 f"no brain fills {largest.millilitres:,.3g} mL and is {longest:.3g} mm long"
@@ -188,8 +184,9 @@ class Inspection:
         # Scalp is told from T1 alone; on T2 or T1ce a stripped brain's bright rim would pass for it.
         instead = suspicion.instead if suspicion and suspicion.strength > 0.5 else {}
         contrasts = [instead.get(index, claimed) for index, claimed in enumerate(self._contrasts)]
-        if not self._signs_of_skull and self._has_scalp(contrasts):
-            self._signs_of_skull[contrasts.index("T1")] = "a layer like scalp and skull surrounds the brain"
+        t1 = contrasts.index("T1") if "T1" in contrasts else None
+        if not self._signs_of_skull and t1 is not None and brain.has_scalp(self._channels[t1]):
+            self._signs_of_skull[t1] = "a layer like scalp and skull surrounds the brain"
         if self._skull_is_the_cause:
             return
         if self._signs_of_skull:
@@ -200,9 +197,6 @@ class Inspection:
             yield Finding(Verdict.REFUSE if certain else Verdict.FLAG, cause, min(suspicion.instead))
         elif self.looks and appearance.is_unusual(self.looks, self._learned(self.looks.view)):
             yield Finding(Verdict.FLAG, "the contrasts look unlike those of the training scans")
-
-    def _has_scalp(self, contrasts: Sequence[str | None]) -> bool:
-        return "T1" in contrasts and brain.has_scalp(self._channels[contrasts.index("T1")])
 
     def _suspicion(self, miniature: Miniature, view: appearance.View) -> appearance.Suspicion | None:
         distinct = len(set(self._contrasts)) == len(self._contrasts)
