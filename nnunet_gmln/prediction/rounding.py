@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 _LARGEST_DICE_LOSS = 0.005
-# In units of the type's epsilon. Near a decision, our networks' logits move by 1 on average, and 4 at worst.
+# In units of the type's epsilon. Near a decision, our networks' logits move by 1 to 3, and in some cases by 4.
 _REACH, _REACH_PER_TYPICAL_LOGIT = 6, 0.25
 _FORECAST_WIDTH, _FORECAST_DRIFT, _FORECAST_DEVIATIONS = 16, 1.25, 3
 

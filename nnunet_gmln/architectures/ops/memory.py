@@ -20,6 +20,8 @@ def new_like(x: Tensor) -> Tensor:
     block = np.empty(x.nbytes, np.uint8)
     if block.ctypes.data % _ALIGNMENT:  # then it is not such a hole
         del block
-        block = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+        block = np.empty(
+            x.nbytes + 4 * _ALIGNMENT, np.uint8
+        )  # and PyTorch's will fit the hole that it leaves
     values = torch.frombuffer(block, dtype=x.dtype, count=x.numel(), offset=-block.ctypes.data % _ALIGNMENT)
     return values.view(x.shape).detach()  # no view, so that autograd can add to it in place

@@ -1,8 +1,7 @@
 """The depthwise 3^3 convolution, at stride 1 or 2."""
 
-from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, Sequence  # noqa: UP035 - torch 2.6 infers no schema from collections.abc's
 
 import torch
 import triton
