@@ -48,7 +48,7 @@ def _versions() -> Iterator[Finding]:
     yield Finding("python", sys.version.split()[0])
     yield Finding("nnunet-gmln", version("nnunet-gmln"))
     for requirement in map(Requirement, requires("nnunet-gmln") or ()):
-        if requirement.name in _PACKAGES:
+        if requirement.name in _PACKAGES and requirement.marker is None:  # not what an extra asks for
             fix = f"pip install '{requirement}'"
             try:
                 installed = version(requirement.name)
