@@ -15,8 +15,9 @@ from nnunet_gmln.runtime.hardware import choose_device
 _DATASET_ID = 501
 _SHAPE = (32, 36, 32)
 _TRAINING_CASES = 200  # two folds then validate 80 patients, enough to call a gain of six points better
+_FOLDS = ("--folds", "0-1")
 _EPOCH = ("--set", "steps_per_epoch=12", "--set", "validation_steps=2")
-_BUDGET = ("--folds", "0-1", "--batch-size", 2, "--epochs", 7, *_EPOCH)
+_BUDGET = (*_FOLDS, "--batch-size", 2, "--epochs", 7, *_EPOCH)
 _MARKER = ".nnunet-gmln-demo"
 
 
@@ -46,5 +47,5 @@ def run_demo(folder: Path, report: Callable[[str], object]) -> None:
         if (network := model.fold(0).recipe().get("parts", {}).get("network")) in NETWORKS:
             step("nnunet-gmln", "predict", model.path, folder / "unseen", folder / f"masks_{network}")
             step("nnunet-gmln", "evaluate", folder / "unseen", folder / f"masks_{network}")
-    step("nnunet-gmln", "compare", _DATASET_ID, "--output", folder / "comparison")
+    step("nnunet-gmln", "compare", _DATASET_ID, *_FOLDS, "--output", folder / "comparison")
     report("\nThe scans are phantoms and the runs last seconds: this shows the commands, and ranks nothing.")
