@@ -133,6 +133,13 @@ def test_people_and_days_in_one_folder_stay_apart_and_unnamed(tmp_path):
     assert "different patients" in mixed.problems[0]
 
 
+@pytest.mark.parametrize("folder", ["", "{}"])
+def test_exports_with_equal_headers_stay_apart(folder, tmp_path):
+    for case in "ab":
+        write_study(lambda number, case=case: tmp_path / case / folder.format(number))
+    assert {case.name: described(case) for case in find_cases(tmp_path)} == dict.fromkeys("ab", DESCRIPTIONS)
+
+
 def test_converted_files_win_over_their_series(tmp_path):
     write(tmp_path, [*others("nifti/p1/{}", PLAIN), *others("p2/p2_{}", PLAIN)])
     for folder in ("dicom/p1/study", "p2/export", "dicom/p3"):

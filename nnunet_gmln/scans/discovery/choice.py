@@ -52,6 +52,8 @@ def _best(findings: Sequence[Finding], rank: Callable[[Finding], Any]) -> list[F
 def _is_copy(one: Finding, other: Finding) -> bool:
     first, second = one.source.path, other.source.path
     try:
-        return first.name == second.name and filecmp.cmp(first, second, shallow=False)
+        return (
+            not one.source.series and first.name == second.name and filecmp.cmp(first, second, shallow=False)
+        )
     except OSError:
         return False

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from nnunet_gmln.errors import InputError
@@ -148,16 +149,15 @@ class Reader:
         return (*scope, folder.name), words, role
 
     def _series(self) -> Iterator[Finding]:
+        found = [find_series(filter(is_dicom, files)) for files in self._tree.folders.values()]
+        alone = {neighbours[0] for neighbours in found if len(neighbours) == 1}
         studies = defaultdict(list)
-        for files in self._tree.folders.values():
-            found = find_series(filter(is_dicom, files))
-            for series in found:
-                studies[series.person, series.study].append((series, len(found) == 1))
-        for members in studies.values():
-            common = Path(os.path.commonpath([series.files[0].parent for series, _ in members]))
-            for series, alone in members:
-                role = self._series_role(series, alone)
-                yield Finding(Source(series.files[0], series=series), role, self._scope(common)[0])
+        for series in chain.from_iterable(found):
+            studies[series.person, series.study].append(series)
+        for folder, members in chain.from_iterable(map(_exports, studies.values())):
+            for series in members:
+                role = self._series_role(series, series in alone)
+                yield Finding(Source(series.files[0], series=series), role, self._scope(folder)[0])
 
     def _series_role(self, series: Series, alone: bool) -> str | None:
         """By the name of a folder that is the series' own, or else by its description."""
@@ -183,3 +183,16 @@ class Reader:
             named_as_one = names.brats_case(folder.name) and folder.name[-1].isdigit()
             if named_as_one or len(paths) in (len(self._channels), len(self._channels) + 1):
                 yield Finding(Source(paths[0] if paths else folder / "_"), None, scope)
+
+
+def _exports(study: Sequence[Series]) -> Iterator[tuple[Path, Sequence[Series]]]:
+    """The folder that holds a study; or several, where series recur because it was copied or anonymised alike."""
+    common = Path(os.path.commonpath([series.files[0].parent for series in study]))
+    branches = defaultdict(list)
+    for series in study:
+        branches[series.files[0].parent.relative_to(common).parts[:1]].append(series)
+    contents = [{(series.number, series.description) for series in branch} for branch in branches.values()]
+    if max(map(len, contents)) == 1 or sum(map(len, contents)) == len(set().union(*contents)):
+        yield common, study
+    else:
+        yield from chain.from_iterable(map(_exports, branches.values()))
