@@ -126,7 +126,7 @@ def test_unusable_input_names_its_cause(anchor, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="voxel size"):
         prepared({T1CE: Volume(anchor.voxels, replace(OBLIQUE, spacing=(2000.0, 2000.0, 4000.0)))})
     monkeypatch.setattr(stripping, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"pip install \"nnunet-gmln\[raw\]\""):
+    with pytest.raises(InputError, match=r"pip install \"\.\[raw\]\""):
         prepared({T1CE: anchor})
 
 

@@ -1,6 +1,5 @@
 """Scans as they leave the scanner: on different grids, moved against each other, and with the skull."""
 
 from nnunet_gmln.scans.raw.preparation import RawScan, prepare_raw
-from nnunet_gmln.scans.raw.stripping import require_stripper
 
-__all__ = ["RawScan", "prepare_raw", "require_stripper"]
+__all__ = ["RawScan", "prepare_raw"]

@@ -19,16 +19,12 @@ _LOCK = threading.Lock()  # The extractor keeps state during a run, which also t
 _GIVE_A_MASK = "give a brain mask of your own (brain_mask=FILE, or that column of a table)"
 
 
-def require_stripper() -> None:
-    if not find_spec("deepbet"):
-        raise InputError(
-            f'Removing the skull needs deepbet. Run pip install "nnunet-gmln[raw]", or {_GIVE_A_MASK}.'
-        )
-
-
 def find_brain(head: np.ndarray) -> np.ndarray:
     """For a T1-weighted head in LPS order with 1 mm voxels. Empty if nothing looks like a brain."""
-    require_stripper()
+    if not find_spec("deepbet"):
+        raise InputError(
+            f'Removing the skull needs deepbet. Run pip install ".[raw]" in the clone, or {_GIVE_A_MASK}.'
+        )
     image = nibabel.Nifti1Image(head.T, np.diag([-1, -1, 1, 1]))
     with _LOCK:
         extractor = _extractor()
