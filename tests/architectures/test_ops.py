@@ -131,12 +131,15 @@ def test_transposed_conv(form, size):
     )
 
 
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
 @pytest.mark.parametrize("factor", [2, 4])
-def test_add_upsampled_without_gradients(factor):
-    x, total = random((2, 3, 1, 4, 5), (2, 3 * factor, factor, 4 * factor, 5))
-    expected = total + ops.channels_last(F.interpolate(ops.channels_first(x), None, factor, "trilinear"))
-    with torch.no_grad():
-        torch.testing.assert_close(ops.add_upsampled_(total, x, factor), expected)
+def test_add_upsampled(form, factor):
+    assert_same(
+        form,
+        lambda x, total: ops.add_upsampled_(total, x, factor),
+        lambda x, total: ops.channels_first(total) + F.interpolate(x, None, factor, "trilinear"),
+        random((2, 3, 1, 4, 5), (2, 3 * factor, factor, 4 * factor, 5)),
+    )
 
 
 def test_upsampling_in_bf16_rounds_without_a_bias():

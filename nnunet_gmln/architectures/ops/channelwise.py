@@ -148,7 +148,7 @@ class _AddInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, gradient.detach()  # no longer a view, so autograd can add others to it in place
+        return gradient, gradient
 
 
 class _Average(torch.autograd.Function):

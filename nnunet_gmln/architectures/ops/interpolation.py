@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
+from nnunet_gmln.architectures.ops.memory import new_like
 from nnunet_gmln.architectures.ops.weight_cache import once_per_shapes
 
 _NUDGE = 2.0**-16
@@ -36,11 +37,8 @@ def interpolate(x: Tensor, factor: int, size: int | None = None) -> Tensor:
 
 
 def add_interpolated_(total: Tensor, x: Tensor, factor: int) -> Tensor:
-    """total += the interpolation of x along axis 1, slice by slice, for slices that are large."""
-    matrix = _matrix(_Axis(x.shape[1], 1, factor, total.shape[1]), x.device, torch.float64)
-    for (row, column), weight in zip(matrix.nonzero().tolist(), matrix[matrix != 0].tolist(), strict=True):
-        total[:, row].add_(x[:, column], alpha=weight)
-    return total
+    """total + the interpolation of x along axis 1, for large slices on a CPU. Without gradients it is in place."""
+    return _AddBySlice.apply(total, x, _Axis(x.shape[1], 1, factor, total.shape[1]))
 
 
 @once_per_shapes
@@ -86,3 +84,20 @@ class _Sparse(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _Sparse.apply(gradient, ctx.axis, not ctx.transposed), None, None
+
+
+class _AddBySlice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, x: Tensor, axis: _Axis) -> Tensor:
+        ctx.axis, ctx.shape, matrix = axis, x.shape, _matrix(axis, x.device, torch.float64)
+        y = new_like(total, roomy=True).copy_(total) if any(ctx.needs_input_grad) else total
+        for (row, column), weight in zip(
+            matrix.nonzero().tolist(), matrix[matrix != 0].tolist(), strict=True
+        ):
+            y[:, row].add_(x[:, column], alpha=weight)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        of_x = _Sparse.apply(gradient.flatten(2)[:, :, None, None], ctx.axis, True).view(ctx.shape)
+        return gradient.detach(), of_x, None  # no longer a view, so autograd can add others to it in place

@@ -9,8 +9,8 @@ from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
 _LARGE_BYTES, _ALIGNMENT = 2**22, 64
 
 
-def new_like(x: Tensor) -> Tensor:
-    """A contiguous tensor without values.
+def new_like(x: Tensor, *, roomy: bool = False) -> Tensor:
+    """A contiguous tensor without values. A `roomy` one is sure to leave a hole that PyTorch can reuse.
 
     glibc needs spare bytes to align PyTorch's blocks, so none fits the hole that one of its size has left, and the
     heap grows instead. NumPy's blocks do fit.
@@ -18,10 +18,8 @@ def new_like(x: Tensor) -> Tensor:
     if not uses_cpu_kernels(x) or x.nbytes < _LARGE_BYTES:
         return x.new_empty(x.shape)
     block = np.empty(x.nbytes, np.uint8)
-    if block.ctypes.data % _ALIGNMENT:  # then it is not such a hole
+    if roomy or block.ctypes.data % _ALIGNMENT:  # such a hole would be aligned
         del block
-        block = np.empty(
-            x.nbytes + 4 * _ALIGNMENT, np.uint8
-        )  # and PyTorch's will fit the hole that it leaves
+        block = np.empty(x.nbytes + 4 * _ALIGNMENT, np.uint8)
     values = torch.frombuffer(block, dtype=x.dtype, count=x.numel(), offset=-block.ctypes.data % _ALIGNMENT)
     return values.view(x.shape).detach()  # no view, so that autograd can add to it in place

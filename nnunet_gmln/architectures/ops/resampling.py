@@ -40,7 +40,7 @@ def upsample(x: Tensor, factor: int, size: Sequence[int] | None = None) -> Tenso
 
 def add_upsampled_(total: Tensor, x: Tensor, factor: int) -> Tensor:
     """total + upsample(x), which may overwrite `total` if no gradient is wanted."""
-    if not uses_onednn(x):
+    if not uses_cpu_kernels(x):
         return add_(upsample(x, factor), total)
     slices = _upsample_slices(x, factor, total.shape[1:4])
     return add_interpolated_(total, slices.view(*x.shape[:2], *total.shape[2:]), factor)
