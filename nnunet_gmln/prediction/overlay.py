@@ -39,4 +39,4 @@ def write_overlay(
     legend = figure.legend(handles=patches, loc="outside lower center", ncols=columns, frameon=False)
     for text in legend.get_texts():
         text.set(color="white", parse_math=False)
-    figure.savefig(path)
+    figure.savefig(path, bbox_inches="tight")

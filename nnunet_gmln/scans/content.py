@@ -30,6 +30,7 @@ _NEARLY_EMPTY = 0.25  # Of the fullest channel. Real FLAIR scans can miss a thir
 _SHORT_COVERAGE = 0.97
 _CUT_OFF = 0.4  # A whole brain ends in slices with under 0.15 of its widest one's area.
 _COARSER_THAN_TRAINING = 1.9
+_ABOUT_SKULLS = "`predict --raw` removes the skull, and `import --allow-skull` keeps it"
 _DIRECTIONS = ("top to bottom", "front to back", "left to right")
 
 
@@ -231,9 +232,7 @@ class Inspection:
         if self._expected.skull_stripped:
             for index, sign in self._signs_of_skull.items():
                 cause = f"{self._names[index]} is not skull-stripped ({sign})"
-                yield Finding(
-                    Verdict.REFUSE, f"{cause}; remove the skull, or let `predict --raw` do it", index
-                )
+                yield Finding(Verdict.REFUSE, f"{cause}; {_ABOUT_SKULLS}", index)
         elif self._expected.skull_stripped is False and not self._signs_of_skull:
             yield Finding(
                 Verdict.REFUSE, "the scan is skull-stripped, but the model was trained on whole heads"

@@ -27,10 +27,10 @@ class Anchor:
         coarse = _coarse(volume)
         self._grid, self._voxels, self._head = coarse.grid, coarse.voxels, _head(coarse.voxels)
         self._inside = resample(brain.voxels, brain.grid, self._grid) != 0 if brain else self._head
-        self._aligned = [
-            self._voxels
-        ]  # All vouch for the next, as FLAIR may share few edges with T1ce alone.
-        self._region = self._grid.image(dilate(self._inside, _SKULL_VOXELS).view(np.uint8))
+        # All vouch for the next, as FLAIR may share few edges with T1ce alone.
+        self._aligned = [self._voxels]
+        self._region = self._grid.image(self._inside.view(np.uint8))
+        self._with_skull = self._grid.image(dilate(self._inside, _SKULL_VOXELS).view(np.uint8))
 
     def motion_to(self, volume: Volume) -> tuple[sitk.Euler3DTransform, Misalignment | None]:
         """From the anchor's points to the volume's, with what is wrong if no start led to a good one."""
@@ -51,8 +51,10 @@ class Anchor:
     ) -> tuple[sitk.Euler3DTransform, np.ndarray]:
         images = self._grid.image(self._voxels), moving.grid.image(moving.voxels)
         motion = register(
-            *images, self._region, start, shrink_factors=(4, 2, 1), samples=10_000, iterations=80
+            *images, self._with_skull, start, shrink_factors=(4, 2), samples=10_000, iterations=80
         )
+        # Each sequence displaces the fat of the skull and the scalp by a few millimetres of its own.
+        motion = register(*images, self._region, motion, shrink_factors=(1,), samples=20_000, iterations=60)
         return motion, resample(moving.voxels, moving.grid, self._grid, motion)
 
     def _is_mirrored(self, moved: np.ndarray) -> bool:
