@@ -15,12 +15,13 @@ from nnunet_gmln.runtime.allocator import limit_heap
 from nnunet_gmln.runtime.choice import Report, choose
 from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
 from nnunet_gmln.runtime.hardware import on_device
-from nnunet_gmln.runtime.paths import SINGLE, RunPath
+from nnunet_gmln.runtime.paths import SINGLE, RunPath, requested_words
 from nnunet_gmln.runtime.runner import Runner
 from nnunet_gmln.runtime.setup import prepare_process
 from nnunet_gmln.runtime.workload import Workload
 
 _FEWEST_TILES = 8  # of a job that has not said how long it is: one tile's mirrors
+_WHY_SINGLE = "bf16 can change a small region, which only `nnunet-gmln predict` checks"
 
 
 class Inference:
@@ -29,8 +30,9 @@ class Inference:
     A job that runs past the length it was expected to have is taken to be half done, and chooses again.
     """
 
-    def __init__(self, report: Report) -> None:
-        self._report = report
+    def __init__(self, report: Report, *, sees_masks: bool = True) -> None:
+        """Only a caller that `sees_masks` can tell when bf16 changes one. For others, a CPU stays in fp32."""
+        self._report, self._sees_masks = report, sees_masks
         self._runner: Runner[_Forward] | None = None
         self._shape: Hashable = None
         self._tiles = self._chosen_until = self._first_trial = 0
@@ -62,7 +64,10 @@ class Inference:
     @torch.inference_mode()
     def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
         with on_device(images.device):
-            if not self._is_exact:
+            if images.device.type == "cpu" and not self._sees_masks and requested_words() is None:
+                prepare_process(images.device)
+                self._say("blind", f"Prediction runs as fp32: {_WHY_SINGLE}.")
+            elif not self._is_exact:
                 logits = self._on_the_chosen_path(Tiles(network, images))
                 if logits.sum().isfinite():
                     return logits
@@ -158,7 +163,7 @@ def _call(forward: Callable[[Tensor], Tensor], images: Tensor) -> Sequence[Tenso
 
 class _AttachedForward:
     def __init__(self, network: nn.Module, report: Report = print) -> None:
-        self._network, self.inference = network, Inference(report)
+        self._network, self.inference = network, Inference(report, sees_masks=False)
 
     def __reduce__(self) -> tuple[type, tuple[nn.Module]]:
         return _AttachedForward, (self._network,)

@@ -57,10 +57,21 @@ def test_a_trial_costs_one_pass_and_only_a_job_that_repays_it():
 def test_a_job_of_unknown_length_chooses_again_as_it_grows(monkeypatch):
     monkeypatch.setattr(choice, "_guessed_seconds", lambda _: 0.06)
     network, log = SlowInSinglePrecision().eval(), []
-    attach(network, log.append)
+    inference = Inference(log.append)
+    for _ in range(20):
+        inference(network, TILE)
+    assert [line.split(":")[0] for line in log] == ["Prediction runs as fp32", "Prediction runs as bf16"]
+
+
+def test_nnunets_predictor_gets_half_precision_on_a_cpu_only_by_request(monkeypatch):
+    monkeypatch.setattr(choice, "_guessed_seconds", lambda _: 0.06)
+    network, log = SlowInSinglePrecision().eval(), []
+    attach(network, log.append).expect(1000)
     with torch.inference_mode():
-        for _ in range(20):
-            network(TILE)
+        network(TILE)
+        monkeypatch.setenv(VARIABLE, "bf16")
+        network(TILE)
+    assert network.calls == [torch.float32, torch.bfloat16]
     assert [line.split(":")[0] for line in log] == ["Prediction runs as fp32", "Prediction runs as bf16"]
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter, time
@@ -15,8 +16,8 @@ from nnunetv2.utilities.find_objects import recursive_find_trainer_class_by_name
 
 from nnunet_gmln.architectures.cost import count_cost
 from nnunet_gmln.files import read_json, write_json
-from nnunet_gmln.runtime import inference
 from nnunet_gmln.runtime.hardware import peak_memory, synchronize
+from nnunet_gmln.runtime.inference import Inference
 from nnunet_gmln.trainers.fast import FastTrainer
 
 _SECONDS_PER_MEASUREMENT = 2
@@ -64,13 +65,16 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     tile = batches[0]["data"][:1].to(device)
     cost = count_cost(network, tile.shape[1:], "gpu" if device.type == "cuda" else "cpu")
     paths: list[str] = []
+    predict = partial(network, tile)
     if isinstance(trainer, FastTrainer):
         paths.append(trainer._stepper.path_in_words)
-        inference.attach(network, paths.append).expect(_TILES_OF_A_JOB)
+        inference = Inference(paths.append)
+        inference.expect(_TILES_OF_A_JOB)
+        predict = partial(inference, network, tile)
     with torch.inference_mode(), torch.autocast("cuda") if device.type == "cuda" else nullcontext():
         for _ in range(5 if device.type == "cuda" else 2):
-            network(tile)
-        tile_seconds = _median_seconds(lambda: network(tile), device)
+            predict()
+        tile_seconds = _median_seconds(predict, device)
     return {
         "paths": [line for line in paths if " runs as " in line],
         "parameters": cost.parameters,
