@@ -59,6 +59,12 @@ def misalignments(miniature: Miniature) -> Iterator[Misalignment]:
             together.append(channel)
 
 
+def agreement(miniature: Miniature) -> float:
+    """Of the last channel's edges with the others', as they lie."""
+    *others, last = (_edges(*each) for each in zip(miniature.channels, miniature.inner, strict=True))
+    return float(np.mean([np.vdot(last, other) for other in others]))
+
+
 def _judge(
     miniature: Miniature, channel: int, anchor: int, edges: np.ndarray, others: np.ndarray
 ) -> Misalignment | None:

@@ -6,7 +6,7 @@ misfit, and only the comparison of those decides, so that a scan from another sc
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations, product
 from pathlib import Path
@@ -110,13 +110,16 @@ class Suspicion:
     """What some images look like instead of what they claim: a contrast, or None for their own negative."""
 
     instead: Mapping[int, str | None]
+    misfit: float
     strength: float  # From 1 on it is certain enough to refuse.
 
 
 def strongest_suspicion(looks: Looks, learned: Appearance | None) -> Suspicion | None:
-    """None if no other reading fits the images better than the one that they claim."""
-    found = max(_suspicions(looks, _reference(looks, learned)), key=lambda suspicion: suspicion.strength)
-    return found if found.strength > 0 else None
+    """The other reading that fits best, with the strongest evidence of any. None if the claimed one fits best."""
+    found = list(_suspicions(looks, _reference(looks, learned)))
+    strength = max(suspicion.strength for suspicion in found)
+    best_fitting = min(found, key=lambda suspicion: suspicion.misfit)
+    return replace(best_fitting, strength=strength) if strength > 0 else None
 
 
 def is_unusual(looks: Looks, learned: Appearance | None) -> bool:
@@ -142,22 +145,25 @@ def _suspicions(looks: Looks, reference: Appearance) -> Iterator[Suspicion]:
     as_claimed = reference.misfit(looks, images, claimed)
     caution = (len(MODALITIES) / len(images)) ** 2 * (2 if looks.view == "core" else 1)
 
-    def strength(shown: Sequence[int], contrasts: Sequence[int], needed: float) -> float:
-        other = reference.misfit(looks, shown, contrasts)
-        return (as_claimed - other) / (needed * caution * max(other, _TYPICAL))
+    def suspicion(
+        instead: Mapping[int, str | None], shown: Sequence[int], contrasts: Sequence[int], needed: float
+    ) -> Suspicion:
+        misfit = reference.misfit(looks, shown, contrasts)
+        return Suspicion(instead, misfit, (as_claimed - misfit) / (needed * caution * max(misfit, _TYPICAL)))
 
     for order in product(range(len(MODALITIES)), repeat=len(images)):
         instead = {image: MODALITIES[order[image]] for image in images if order[image] != claimed[image]}
         if instead and len(set(order)) == len(order):
             needed = _GAIN_OF_ORDER if set(order) == set(claimed) else _GAIN_OF_ABSENT
-            yield Suspicion(instead, strength(images, order, needed))
+            yield suspicion(instead, images, order, needed)
         elif (
             len(instead) == 1
         ):  # Never certain: T1ce may enhance little, and FLAIR resemble T1 after surgery.
-            yield Suspicion(instead, min(0.5, strength(images, order, _GAIN_OF_TWIN)))
+            twin = suspicion(instead, images, order, _GAIN_OF_TWIN)
+            yield replace(twin, strength=min(0.5, twin.strength))
     for image in images:
         negative = [each + len(images) * (each == image) for each in images]
-        yield Suspicion({image: None}, strength(negative, claimed, _GAIN_OF_NEGATIVE))
+        yield suspicion({image: None}, negative, claimed, _GAIN_OF_NEGATIVE)
 
 
 def _cells(indices: Sequence[int]) -> tuple[np.ndarray, ...]:

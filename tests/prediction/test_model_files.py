@@ -179,9 +179,9 @@ def test_a_model_that_skipped_many_steps_is_not_used_in_silence(lab, tmp_path, c
 
 
 def test_info_is_the_same_for_a_folder_a_checkpoint_and_a_bundle(model, tmp_path, capsys):
-    rewrite_json(model / "dataset.json", lambda described: described["nnunet_gmln"].update(appearance=[1.5]))
+    learned = json.loads((model / "dataset.json").read_text())["nnunet_gmln"]["appearance"]
     export(model, bundle := tmp_path / "model.safetensors")
-    assert load_model(bundle).description.dataset_json["nnunet_gmln"]["appearance"] == [1.5]
+    assert load_model(bundle).description.dataset_json["nnunet_gmln"]["appearance"] == learned
     means = json.loads((model / "fold_1" / "validation" / "summary.json").read_text())["mean"]
     expected = ["1", "2", "4", "1", *(f"{mean['Dice']:.3f}".replace("nan", "-") for mean in means.values())]
     for path in (model, model / "fold_1" / "checkpoint_final.pth", bundle):

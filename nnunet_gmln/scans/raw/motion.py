@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from scipy import ndimage
 from scipy.special import rel_entr
 
-from nnunet_gmln.scans.alignment import Misalignment, misalignments
+from nnunet_gmln.scans.alignment import Misalignment, agreement, misalignments
 from nnunet_gmln.scans.masks import dilate
 from nnunet_gmln.scans.miniature import Miniature
 from nnunet_gmln.scans.raw.resampling import centre_of, isotropic, resample
@@ -29,7 +29,7 @@ class Anchor:
         self._inside = resample(brain.voxels, brain.grid, self._grid) != 0 if brain else self._head
         # All vouch for the next, as FLAIR may share few edges with T1ce alone.
         self._aligned = [self._voxels]
-        self._region = self._grid.image(self._inside.view(np.uint8))
+        self._without_skull = self._grid.image(self._inside.view(np.uint8))
         self._with_skull = self._grid.image(dilate(self._inside, _SKULL_VOXELS).view(np.uint8))
 
     def motion_to(self, volume: Volume) -> tuple[sitk.Euler3DTransform, Misalignment | None]:
@@ -41,20 +41,20 @@ class Anchor:
             if not (fault := self._fault(moved)):
                 if self._is_mirrored(moved):
                     return motion, Misalignment(1, flipped_axes=(2,))
+                # Each sequence displaces the skull's fat by a few millimetres, but the brain alone can mislead.
+                fits = (motion, moved), self._register(coarse, motion, finely=True)
+                motion, moved = max(fits, key=lambda fit: agreement(self._miniature(fit[1])))
                 self._aligned.append(moved)
                 return motion, None
             failures.append((motion, fault))
         return min(failures, key=lambda failure: (not failure[1].is_slight, failure[1].unrelated))
 
     def _register(
-        self, moving: Volume, start: sitk.Euler3DTransform
+        self, moving: Volume, start: sitk.Euler3DTransform, *, finely: bool = False
     ) -> tuple[sitk.Euler3DTransform, np.ndarray]:
+        region, levels = (self._without_skull, (1,)) if finely else (self._with_skull, (4, 2, 1))
         images = self._grid.image(self._voxels), moving.grid.image(moving.voxels)
-        motion = register(
-            *images, self._with_skull, start, shrink_factors=(4, 2), samples=10_000, iterations=80
-        )
-        # Each sequence displaces the fat of the skull and the scalp by a few millimetres of its own.
-        motion = register(*images, self._region, motion, shrink_factors=(1,), samples=20_000, iterations=60)
+        motion = register(*images, region, start, shrink_factors=levels, samples=10_000, iterations=80)
         return motion, resample(moving.voxels, moving.grid, self._grid, motion)
 
     def _is_mirrored(self, moved: np.ndarray) -> bool:
@@ -78,10 +78,12 @@ class Anchor:
             yield sitk.Euler3DTransform(centre, *angles.tolist(), shift.tolist())
 
     def _fault(self, moved: np.ndarray) -> Misalignment | None:
-        channels = [voxels * self._inside for voxels in (*self._aligned, moved)]
-        if np.count_nonzero(channels[-1]) < np.count_nonzero(channels[0]) / 4:
+        if np.count_nonzero(moved[self._inside]) < np.count_nonzero(self._voxels[self._inside]) / 4:
             return Misalignment(1, unrelated=True)
-        return next(misalignments(Miniature.of(channels, self._grid.spacing)), None)
+        return next(misalignments(self._miniature(moved)), None)
+
+    def _miniature(self, moved: np.ndarray) -> Miniature:
+        return Miniature.of([voxels * self._inside for voxels in (*self._aligned, moved)], self._grid.spacing)
 
 
 def _coarse(volume: Volume) -> Volume:
