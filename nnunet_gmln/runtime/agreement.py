@@ -21,6 +21,7 @@ ROUNDING_GRIDS = (1.0, 1.3)  # one sample of the noise can be small by chance
 _OUTPUT_SHARE, _GRADIENT_SHARE = 0.05, 0.25
 _NOISE_FACTOR = 4
 _FACTOR_WITHOUT_SIGNAL = 100  # a bias before a norm has no gradient, and only garbage in it would matter
+_SHARE_OF_ITS_WEIGHTS = 0.01  # There both the gradient and its measured noise are chance, and set no scale.
 
 
 class Rounding(TorchDispatchMode):
@@ -47,10 +48,10 @@ def reference_from(exact: Results, rounded: Sequence[Results]) -> Reference:
     for name, value in exact.items():
         size, noise = _size(value), max((_size(other[name] - value) for other in rounded), default=0)
         share = _OUTPUT_SHARE if name.endswith(("output", "loss")) else _GRADIENT_SHARE
-        reference[name] = (
-            value,
-            share * size + noise * (_NOISE_FACTOR if size > noise else _FACTOR_WITHOUT_SIGNAL),
-        )
+        bound = share * size + noise * (_NOISE_FACTOR if size > noise else _FACTOR_WITHOUT_SIGNAL)
+        if name.endswith(".bias") and (weight := exact.get(f"{name.removesuffix('bias')}weight")) is not None:
+            bound += _SHARE_OF_ITS_WEIGHTS * _size(weight)
+        reference[name] = value, bound
     return reference
 
 

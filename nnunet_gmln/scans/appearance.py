@@ -112,14 +112,18 @@ class Suspicion:
     instead: Mapping[int, str | None]
     misfit: float
     strength: float  # From 1 on it is certain enough to refuse.
+    is_twin: bool = False  # One image looks like a second scan of another's contrast.
 
 
 def strongest_suspicion(looks: Looks, learned: Appearance | None) -> Suspicion | None:
-    """The other reading that fits best, with the strongest evidence of any. None if the claimed one fits best."""
+    """None if no other reading fits the images better than the one that they claim."""
     found = list(_suspicions(looks, _reference(looks, learned)))
-    strength = max(suspicion.strength for suspicion in found)
-    best_fitting = min(found, key=lambda suspicion: suspicion.misfit)
-    return replace(best_fitting, strength=strength) if strength > 0 else None
+    strongest = max(found, key=lambda suspicion: suspicion.strength)
+    if strongest.strength < 1:
+        return strongest if strongest.strength > 0 else None
+    # The claim is wrong, and the likeliest cause need not be the one that takes the least evidence.
+    likeliest = min((each for each in found if not each.is_twin), key=lambda suspicion: suspicion.misfit)
+    return replace(likeliest, strength=strongest.strength)
 
 
 def is_unusual(looks: Looks, learned: Appearance | None) -> bool:
@@ -160,7 +164,7 @@ def _suspicions(looks: Looks, reference: Appearance) -> Iterator[Suspicion]:
             len(instead) == 1
         ):  # Never certain: T1ce may enhance little, and FLAIR resemble T1 after surgery.
             twin = suspicion(instead, images, order, _GAIN_OF_TWIN)
-            yield replace(twin, strength=min(0.5, twin.strength))
+            yield replace(twin, strength=min(0.5, twin.strength), is_twin=True)
     for image in images:
         negative = [each + len(images) * (each == image) for each in images]
         yield suspicion({image: None}, negative, claimed, _GAIN_OF_NEGATIVE)

@@ -209,9 +209,9 @@ class Inspection:
         return learned if learned and learned.view == view else None
 
     def _describe_suspicion(self, suspicion: appearance.Suspicion, verb: str) -> str:
-        (first, contrast), *others = suspicion.instead.items()
-        if not others and contrast in self._contrasts:
-            twin = self._names[self._contrasts.index(contrast)]
+        if suspicion.is_twin:
+            ((first, contrast),) = suspicion.instead.items()
+            twin = self._names[self._contrasts.index(str(contrast))]
             return f"{self._names[first]} and {twin} {verb} two scans of one contrast"
         likenesses = ", and ".join(
             f"the image given as {self._names[index]} looks like {contrast or 'its negative'}"

@@ -12,6 +12,7 @@ from nnunet_gmln.architectures.ops import convolution, depthwise
 from nnunet_gmln.diagnostics.trial_table import workloads
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.runtime import choice, trial
+from nnunet_gmln.runtime.agreement import disagreement, reference_from
 from nnunet_gmln.runtime.choice import Choice
 from nnunet_gmln.runtime.hardware import has_bf16
 from nnunet_gmln.runtime.paths import SINGLE, VARIABLE, RunPath
@@ -139,3 +140,15 @@ def test_a_broken_recording_ends_the_process_and_is_not_chosen_again(graphs):
         for _ in range(4):
             runner.run(lambda steps: steps.validate(*workload.batch))
     assert "capturing" in Verdict(workload).get(GRAPHS).problem and gc.isenabled()
+
+
+def test_a_bias_without_a_gradient_is_judged_by_its_layers_weights():
+    def gradients(bias):
+        return {
+            "the gradient of conv.weight": torch.tensor([7e-2]),
+            "the gradient of conv.bias": torch.tensor([bias]),
+        }
+
+    reference = reference_from(gradients(1e-7), [gradients(1.9e-7)])
+    assert disagreement(gradients(8e-5), reference) is None
+    assert "conv.bias" in disagreement(gradients(1e-2), reference)
