@@ -63,8 +63,8 @@ class Intake:
             raise CaseError(case.name, error.problems + [_TRAIN_FOR_MISSING] * incomplete) from None
         return self._admit(case.name, given, case.brain_mask)
 
-    def from_images(self, images: Mapping[str, Image], name: str = "scan") -> Admitted:
-        keys = channel_keys(self.expected.channels)
+    def from_images(self, images: Mapping[str, Image]) -> Admitted:
+        name, keys = "scan", channel_keys(self.expected.channels)
         given: dict[int, tuple[str, Volume]] = {}
         for channel, image in images.items():
             if standard_name(channel) in keys:

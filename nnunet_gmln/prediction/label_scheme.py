@@ -10,6 +10,7 @@ from nnunet_gmln.brats.editions import get_edition
 from nnunet_gmln.brats.labels import count_labels
 from nnunet_gmln.brats.record import Record
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.results.basis import labels_of
 from nnunet_gmln.scans.overlay import label_colour
 
 NNUNET_LABELS = "nnunet"
@@ -28,8 +29,8 @@ class LabelScheme:
     def of(cls, dataset_json: Mapping[str, Any], wanted: str | None = None) -> Self:
         """`wanted` is an edition or NNUNET_LABELS. By default, the labels are those of the training data."""
         declared = {
-            name: [int(value) for value in np.atleast_1d(values)]
-            for name, values in dataset_json["labels"].items()
+            name: values
+            for name, values in labels_of(dataset_json).items()
             if name not in ("background", "ignore")
         }
         painted = dataset_json.get("regions_class_order") or [values[0] for values in declared.values()]

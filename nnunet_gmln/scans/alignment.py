@@ -79,14 +79,14 @@ def _judge(
     for axes in _FLIPS:
         flipped = search.best_shift(_flipped(spectrum, axes))[0]
         candidates.append((flipped / _CLEARLY_BETTER, Misalignment(channel, flipped_axes=axes)))
-    if max(agreement for agreement, _ in candidates) < _WORTH_TURNING:
+    if max(fit for fit, _ in candidates) < _WORTH_TURNING:
         turned, found = _best_rigid_motion(miniature, channel, anchor)
         candidates.append((float(np.vdot(turned, others)) / _CLEARLY_BETTER, found))
-    agreement, best = max(candidates, key=lambda candidate: candidate[0])
-    if agreement < beyond_chance:
+    best_fit, best = max(candidates, key=lambda candidate: candidate[0])
+    if best_fit < beyond_chance:
         return Misalignment(channel, unrelated=True)
     noticed = best.flipped_axes or best.shift_mm >= _NOTICED_MM or best.degrees >= _NOTICED_DEGREES
-    return best if noticed and agreement > _CLEARLY_BETTER * as_given else None
+    return best if noticed and best_fit > _CLEARLY_BETTER * as_given else None
 
 
 def _edges(voxels: np.ndarray, inner: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import SimpleITK as sitk
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.scans.alignment import Misalignment
+from nnunet_gmln.scans.checking import Given
 from nnunet_gmln.scans.grid import Grid
 from nnunet_gmln.scans.masks import bounding_box
 from nnunet_gmln.scans.names import modality_of
@@ -18,8 +19,6 @@ from nnunet_gmln.scans.raw.picture import Picture
 from nnunet_gmln.scans.raw.resampling import cropped, isotropic, resample
 from nnunet_gmln.scans.volumes import Volume
 
-_Given = Mapping[int, tuple[str, Volume]]  # by the channel's index: where it came from, and what it holds
-
 _T1_WEIGHTED = ("T1ce", "T1")
 _FIELD_OF_VIEW_MM = (40, 500)
 _MARGIN_MM = 18  # around the brain, which keeps the skull in the picture
@@ -28,7 +27,7 @@ _THICK_MM = 3.0
 
 @dataclass(frozen=True)
 class RawScan:
-    given: _Given  # all on `grid`
+    given: Given  # all on `grid`
     grid: Grid
     template: Volume  # the anchor as it was scanned
     flags: tuple[str, ...]
@@ -46,7 +45,7 @@ class RawScan:
 
 
 def prepare_raw(
-    given: _Given,
+    given: Given,
     channels: Sequence[str],
     *,
     strip: bool = True,
