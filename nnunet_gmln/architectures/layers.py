@@ -47,14 +47,14 @@ class DepthwiseConv(nn.Conv3d):
 
 
 class GroupNorm(nn.GroupNorm):
-    """GroupNorm of 8 groups and, if asked, the ReLU after it."""
+    """GroupNorm of 8 groups and, if asked, the ReLU after it. Without gradients it may overwrite its input."""
 
     def __init__(self, channels: int, *, relu: bool = False) -> None:
         super().__init__(8, channels)
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.group_norm(x, self.weight, self.bias, self.num_groups, self.eps, relu=self.relu)
+        return ops.group_norm_(x, self.weight, self.bias, self.num_groups, self.eps, relu=self.relu)
 
 
 class LayerNorm(nn.LayerNorm):

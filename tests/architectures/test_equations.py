@@ -56,6 +56,27 @@ def test_outputs_gradients_and_running_statistics(architecture, training, form):
     assert_equal_to_literal(network, {}, torch.randn(2, 2, 13, 30, 16, dtype=torch.float64), form)
 
 
+@pytest.mark.parametrize("architecture", [GMLN, HMNet])
+def test_large_batches_keep_less_for_the_same_gradients(architecture, monkeypatch):
+    network, x = perturbed(architecture, 2, 3), torch.randn(2, 2, 16, 16, 32, dtype=torch.float64)
+
+    def kept_volumes():
+        kept = {}
+
+        def note(tensor):
+            if tensor.numel() > x.numel():
+                kept[tensor.untyped_storage().data_ptr()] = tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+            network(x)
+        return len(kept)
+
+    in_a_small_batch = kept_volumes()
+    monkeypatch.setattr(ops.memory, "_LARGE_BATCH", 1)
+    assert kept_volumes() < in_a_small_batch
+    assert_equal_to_literal(network, {}, x, "cpu")
+
+
 @pytest.mark.parametrize(("architecture", "settings"), ABLATIONS)
 def test_ablations(architecture, settings):
     network = perturbed(architecture, 3, 5, **settings)

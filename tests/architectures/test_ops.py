@@ -61,7 +61,7 @@ def test_narrow_conv(form, inputs, outputs, size, stride):
 def test_group_norm(form, size, channels, relu):
     assert_same(
         form,
-        lambda x, w, b: ops.group_norm(x, w, b, 8, 1e-5, relu=relu),
+        lambda x, w, b: ops.group_norm_(x, w, b, 8, 1e-5, relu=relu),
         lambda x, w, b: (F.relu if relu else torch.clone)(F.group_norm(x.contiguous(), 8, w, b)),
         random((2, *size, channels), (channels,), (channels,)),
     )
@@ -85,7 +85,7 @@ def test_group_norm_stays_precise_on_a_large_flat_background():
     x[:, :40] += 0.3 * torch.randn_like(x[:, :40])
     expected = F.group_norm(ops.channels_first(x).double(), 2)
     assert (
-        ops.channels_first(ops.group_norm(x, torch.ones(8), torch.zeros(8), 2, 1e-5, relu=False)) - expected
+        ops.channels_first(ops.group_norm_(x, torch.ones(8), torch.zeros(8), 2, 1e-5, relu=False)) - expected
     ).abs().max() < 1e-3
 
 

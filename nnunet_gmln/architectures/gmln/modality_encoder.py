@@ -63,11 +63,11 @@ class ModalityEncoders(_EachModality):
         super().__init__(ModalityEncoder() for _ in range(modalities))
 
     def forward(self, x: Tensor) -> ModalityFeatures:
-        lanes, near, far = ops.Lanes.of_channels(x), self.joined("near.1.0"), self.joined("far.1.0")
+        lanes = ops.Lanes.of_channels(x)
         y = [
             lanes.conv_relu(*self._kernel("point.0", 1)),
-            lanes.conv_relu(*self._kernel("near.0.0", 1), before=near[0]).conv_relu(*near),
-            lanes.conv_relu(*self._kernel("far.0.0", 1), before=far[0]).conv_relu(*far),
+            ops.recomputed(lambda: self._two_layers(lanes, "near"), x),
+            ops.recomputed(lambda: self._two_layers(lanes, "far"), x),
             lanes.conv_relu(*self._kernel("pooled.0", 3)),
         ]
         norm: Any = self[0].norm
@@ -76,6 +76,10 @@ class ModalityEncoders(_EachModality):
             *(branch.norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True
         )
         return ModalityFeatures([*y, *normalised], list(averages), *self._identity_beside_residual())
+
+    def _two_layers(self, lanes: ops.Lanes, branch: str) -> ops.Lanes:
+        weight, bias = self.joined(f"{branch}.1.0")
+        return lanes.conv_relu(*self._kernel(f"{branch}.0.0", 1), before=weight).conv_relu(weight, bias)
 
     @ops.once_per_weights
     def _kernel(self, layer: str, pooling: int) -> tuple[Tensor, Tensor]:

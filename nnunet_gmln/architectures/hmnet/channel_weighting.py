@@ -26,7 +26,7 @@ class CrossResolutionWeighting(nn.Conv1d):
         size = self.kernel_size[0]
         windows = F.pad(averages, (size // 2, size // 2)).unfold(1, size, 1)
         weights = (windows * self.weight.flatten()).sum(-1).sigmoid().split(self.widths, 1)
-        return [ops.gate(x, weight) for x, weight in zip(branches, weights, strict=True)]
+        return [ops.gate_(x, weight) for x, weight in zip(branches, weights, strict=True)]
 
 
 class SpatialWeighting(nn.Module):
@@ -40,7 +40,7 @@ class SpatialWeighting(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.gate(x, self.weights(ops.global_average(x)))
+        return ops.gate_(x, self.weights(ops.global_average(x)))
 
 
 class ConditionalChannelWeighting(nn.Module):

@@ -65,8 +65,7 @@ class MultiResolutionFusion(nn.Module):
             terms = [path(x) for path, x in zip(paths.children(), branches, strict=True)]
             finer, own, coarser = terms[:target], terms[target], terms[target + 1 :]
             if coarser:
-                finer.append(
-                    torch.cat([reduce(torch.add, parts) for parts in zip(*coarser, strict=True)], -1)
-                )
+                add = torch.add if torch.is_grad_enabled() else ops.add_  # a gradient needs the first part
+                finer.append(torch.cat([reduce(add, parts) for parts in zip(*coarser, strict=True)], -1))
             fused.append(reduce(ops.add_, [*finer, own]).relu_())
         return fused

@@ -73,7 +73,7 @@ class HMNetEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        stem = self.stem(x)
+        stem = ops.recomputed(lambda: self.stem(x), x)
         return stem, self.stages([self.stem_halvings(stem)])
 
 

@@ -4,14 +4,15 @@ Activations set the precision; weights are merged in their own and cast where th
 """
 
 from nnunet_gmln.architectures.ops.attention import attention
-from nnunet_gmln.architectures.ops.channelwise import add_, gate, global_average, interleave
+from nnunet_gmln.architectures.ops.channelwise import add_, gate_, global_average, interleave
 from nnunet_gmln.architectures.ops.convolution import conv, narrow_conv
 from nnunet_gmln.architectures.ops.depthwise import depthwise_conv
 from nnunet_gmln.architectures.ops.forms import Form, forced_form
 from nnunet_gmln.architectures.ops.lanes import Lanes, mix_lanes
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, unpack
+from nnunet_gmln.architectures.ops.memory import recomputed
 from nnunet_gmln.architectures.ops.mixing import chain, pointwise
-from nnunet_gmln.architectures.ops.normalisation import batch_norm, fold_batch_norm, group_norm, layer_norm
+from nnunet_gmln.architectures.ops.normalisation import batch_norm, fold_batch_norm, group_norm_, layer_norm
 from nnunet_gmln.architectures.ops.resampling import (
     add_upsampled_,
     double_then_conv,
@@ -37,15 +38,16 @@ __all__ = [
     "double_then_conv",
     "fold_batch_norm",
     "forced_form",
-    "gate",
+    "gate_",
     "global_average",
-    "group_norm",
+    "group_norm_",
     "interleave",
     "layer_norm",
     "mix_lanes",
     "narrow_conv",
     "once_per_weights",
     "pointwise",
+    "recomputed",
     "transposed_conv",
     "unpack",
     "upsample",

@@ -22,12 +22,12 @@ def global_average(x: Tensor) -> Tensor:
     return _Average.apply(x)
 
 
-def gate(x: Tensor, weights: Tensor) -> Tensor:
-    """Weights each sample's channels by `weights`, [B, C]."""
+def gate_(x: Tensor, weights: Tensor) -> Tensor:
+    """Weights each sample's channels by `weights`, [B, C]. It may overwrite x if no gradient is wanted."""
     if not uses_cpu_kernels(x):
         return x * over_voxels(weights.to(x.dtype), x)
     if not torch.is_grad_enabled():  # rounded weights would shift every voxel alike
-        return affine(x, weights, torch.zeros_like(weights))
+        return affine(x, weights, torch.zeros_like(weights), reuses_x=True)
     rows = _in_rows(x)
     return (rows * _along_rows(weights.to(x.dtype), rows)[:, None]).view(x.shape)
 
@@ -65,10 +65,11 @@ def sums(x: Tensor, other: Tensor) -> Tensor:
     return torch.stack([x.flatten(1, -2).sum(1, dtype=dtype), products])
 
 
-def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False) -> Tensor:
+def affine(x: Tensor, scale: Tensor, shift: Tensor, *, relu: bool = False, reuses_x: bool = False) -> Tensor:
     """x * scale + shift for a scale and a shift of [B, C], and perhaps a ReLU. Not differentiable."""
     if uses_cpu_kernels(x):
-        return _affine_by_slab(_in_rows(x), scale, shift, relu).view(x.shape)
+        rows = _in_rows(x)
+        return _affine_by_slab(rows, scale, shift, relu, rows if reuses_x else new_like(rows)).view(x.shape)
     operands = over_voxels(shift, x), x, over_voxels(scale, x)
     y = (
         torch.addcmul(*operands).to(x.dtype)
@@ -121,8 +122,7 @@ def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
     )
 
 
-def _affine_by_slab(x: Tensor, scale: Tensor, shift: Tensor, relu: bool) -> Tensor:
-    y = new_like(x)
+def _affine_by_slab(x: Tensor, scale: Tensor, shift: Tensor, relu: bool, y: Tensor) -> Tensor:
     for sample, weight, bias, result in zip(x, _along_rows(scale, x), _along_rows(shift, x), y, strict=True):
         for slab, out in zip(sample.split(_SLAB), result.split(_SLAB), strict=True):
             _affine_of_slab(slab, weight, bias, out)

@@ -1,12 +1,27 @@
-"""Where the large tensors that our own ops fill come from."""
+"""Where large tensors come from, and which of them are made twice rather than kept."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
 
 _LARGE_BYTES, _ALIGNMENT = 2**22, 64
+_LARGE_BATCH = 2**21  # voxels
+
+Result = TypeVar("Result")
+
+
+def recomputed(layers: Callable[[], Result], x: Tensor) -> Result:
+    """Runs cheap layers on the volumes x again in the backward pass, where memory is short: in fp32 on a CPU."""
+    is_short = uses_cpu_kernels(x) and x.dtype.itemsize > 2 and x.shape[:4].numel() >= _LARGE_BATCH
+    if is_short and torch.is_grad_enabled():
+        return checkpoint(layers, use_reentrant=False, preserve_rng_state=False)
+    return layers()
 
 
 def new_like(x: Tensor, *, roomy: bool = False) -> Tensor:

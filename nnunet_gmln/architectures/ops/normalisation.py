@@ -19,10 +19,13 @@ BatchNorm = nn.BatchNorm3d | nn.SyncBatchNorm
 _SMALL_GRID = 16**3
 
 
-def group_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, *, relu: bool) -> Tensor:
-    """PyTorch's own serves small grids only: on large ones it drifts on a CPU, and leaves most of a GPU idle."""
+def group_norm_(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, *, relu: bool) -> Tensor:
+    """It may overwrite x if no gradient is wanted.
+
+    PyTorch's own serves small grids only: on large ones it drifts on a CPU, and leaves most of a GPU idle.
+    """
     if prod(x.shape[1:-1]) > _SMALL_GRID or _uses_kernels(x) or is_traced():
-        return _normalise(x, weight, bias, groups, eps, relu)[0]
+        return _normalise(x, weight, bias, groups, eps, relu, reuses_x=not torch.is_grad_enabled())[0]
     dtype = weight.dtype if x.is_cpu else x.dtype  # CUDA's takes no mixed types
     y = torch.group_norm(channels_first(x), groups, as_bias(weight, dtype), as_bias(bias, dtype), eps)
     return channels_last(y.relu_() if relu else y).contiguous()
@@ -77,14 +80,22 @@ def _uses_kernels(x: Tensor) -> bool:
 
 
 def _normalise(
-    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool, share: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    groups: int,
+    eps: float,
+    relu: bool,
+    share: Tensor | None = None,
+    *,
+    reuses_x: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each sample's channel means and group variances. `share` is this rank's part of all voxels."""
     if _uses_kernels(x) and share is None:
         from nnunet_gmln.architectures.ops.kernels.normalisation import Normalise
 
         return Normalise.apply(x.contiguous(), weight, bias, groups, eps, relu)
-    return _Normalise.apply(x, weight, bias, groups, eps, relu, share)
+    return _Normalise.apply(x, weight, bias, groups, eps, relu, share, reuses_x)
 
 
 def _sum_over_ranks(x: Tensor) -> Tensor:
@@ -102,7 +113,15 @@ def _grouped_sums(x: Tensor, other: Tensor, groups: int, share: Tensor | None) -
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool, share: Any
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        groups: int,
+        eps: float,
+        relu: bool,
+        share: Any,
+        reuses_x: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.voxels = prod(x.shape[1:-1])
         moments = _grouped_sums(x, x, groups, share) / ctx.voxels
@@ -113,7 +132,7 @@ class _Normalise(torch.autograd.Function):
         weight = weight.view(groups, -1)
         scale = weight * precision
         shift = torch.addcmul(bias.view(groups, -1), mean, scale, value=-1)
-        y = affine(x, scale.flatten(1), shift.flatten(1), relu=relu)
+        y = affine(x, scale.flatten(1), shift.flatten(1), relu=relu, reuses_x=reuses_x)
         ctx.save_for_backward(x, y if relu else None, scale, mean, precision, share)
         ctx.mark_non_differentiable(variance)
         return y, moments[0].flatten(1), variance
@@ -136,4 +155,4 @@ class _Normalise(torch.autograd.Function):
         )
         slope, offset, scale = (c.expand_as(scale).flatten(1) for c in (slope, offset, scale))
         of_x = affine_of_two(x, slope, offset, gradient, scale, reuses_other=rectified is not None)
-        return of_x, *both.sum(1).flatten(1), None, None, None, None
+        return of_x, *both.sum(1).flatten(1), None, None, None, None, None
