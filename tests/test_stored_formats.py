@@ -16,6 +16,7 @@ from nnunet_gmln import trainers, workspace
 from nnunet_gmln.cli.main import app
 from nnunet_gmln.comparison.compare import Choices, Comparison
 from nnunet_gmln.plans_templates.plans_file import read_plans
+from nnunet_gmln.plans_templates.recipe import Recipe
 from nnunet_gmln.prediction import Segmenter
 from nnunet_gmln.results.folder import RunFolder
 from nnunet_gmln.results.loading import load_model
@@ -121,9 +122,17 @@ def test_everything_that_the_first_release_stored(tmp_path, monkeypatch):
         assert run._steps_since_start == 2
         saved = json.loads(Path(run.output_folder, "recipe.json").read_text())["settings"]
         started_with = finished.fold(0).recipe()["settings"]  # whose rate SGD keeps
-        assert saved == started_with | {"channel_dropout": 0}
+        assert saved == Recipe().model_dump(include=set(saved)) | started_with
         expected = load_model(finished.path).folds["0"]
         head = "decoder.seg_layers.0.weight"
         torch.testing.assert_close(run.network.state_dict()[head], expected[head], atol=1e-5, rtol=0)
         last_losses = torch.load(finished.fold(0).final_checkpoint)["logging"]["train_losses"]
         assert run.logger.get_value("train_losses", None) == pytest.approx(last_losses, abs=1e-4)
+
+        # The next fold takes the run's recipe, as does a fold whose recipe.json was lost in nnU-Net's zip export.
+        Path(run.output_folder, "recipe.json").unlink()
+        again = lab.trainer(f"nnUNetTrainer{network}", read_plans(lab.preprocessed, network))
+        again.load_checkpoint(str(Path(run.output_folder, "checkpoint_final.pth")))
+        following = lab.trainer(f"nnUNetTrainer{network}", read_plans(lab.preprocessed, network), fold=1)
+        assert trained(following).recipe == again.recipe and again.recipe.schedule == "poly"
+        assert len(following.network.decoder.seg_layers) == 1

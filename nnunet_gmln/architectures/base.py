@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from math import inf
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.cost import count_cost
+from nnunet_gmln.architectures.layers import Pointwise
 from nnunet_gmln.architectures.ops.weight_cache import WeightCache
 from nnunet_gmln.errors import InputError
 
@@ -41,12 +43,27 @@ class Decoder(nn.Module):
     """Turns the encoder's features into logits [B, D, H, W, classes], one tensor a head, finest first.
 
     `seg_layers[i]` predicts at 1 / `output_strides[i]` of the input's size. All but the first are
-    auxiliary, and run only while `deep_supervision` is set.
+    auxiliary, and run only while `deep_supervision` is set. A decoder without them passes over their weights
+    in a checkpoint, since only training needs them.
     """
 
     seg_layers: nn.ModuleList
-    output_strides: tuple[int, ...]
+    auxiliary_widths: dict[int, int]  # by stride, of the features that `auxiliary_logits` is given
+    output_strides: tuple[int, ...] = (1,)
     deep_supervision: bool = False
+
+    def add_auxiliary_heads(self) -> None:
+        weight = self.seg_layers.get_parameter("0.weight")
+        self.seg_layers.extend(
+            Pointwise(width, len(weight)).to(weight) for width in self.auxiliary_widths.values()
+        )
+        self.output_strides = (1, *self.auxiliary_widths)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for head in range(len(self.seg_layers), 1 + len(self.auxiliary_widths)):
+            for name in ("weight", "bias"):
+                state_dict.pop(f"{prefix}seg_layers.{head}.{name}", None)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def auxiliary_logits(self, features: Sequence[Tensor]) -> list[Tensor]:
         if not self.deep_supervision:
@@ -67,12 +84,15 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
         *,
         input_channels: int,
         size_multiple: int,
+        auxiliary_heads: bool,
         deep_supervision: bool,
     ) -> None:
         super().__init__()
         self.encoder = encoder
         self.decoder = decoder
         self.decoder.deep_supervision = deep_supervision
+        if auxiliary_heads:
+            decoder.add_auxiliary_heads()
         self.input_channels = input_channels
         self.size_multiple = size_multiple
         self.key_to_encoder = "encoder.stages"
@@ -118,7 +138,7 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
 
     @staticmethod
     def initialize(module: nn.Module) -> None:
-        """PyTorch's default initialisation, which the recipes are tuned for."""
+        """PyTorch's default initialisation."""
         reset = getattr(module, "reset_parameters", None)
         if reset is not None:
             reset()

@@ -85,8 +85,7 @@ def choose_contenders(
         rows = [
             template.name
             for template in templates().values()
-            if (template.network or "").lower() == ablation.lower()
-            and not template.settings.get("auxiliary_heads")
+            if (template.network or "").lower() == ablation.lower() and template.is_published
         ]
         if not rows:
             raise InputError(f"--ablation takes gmln or hmnet, not {ablation!r}.")

@@ -1,6 +1,7 @@
 """The trials that training and prediction make, run anew for both networks and shown in full."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ from nnunet_gmln.trainers.named import TRAINERS
 from nnunet_gmln.trainers.optimisers import build_optimiser
 from nnunet_gmln.trainers.step import Learner
 from nnunet_gmln.trainers.step_trial import TrainingStep
+from nnunet_gmln.trainers.training_heads import add_training_heads
 
 _CALLS_OF_A_JOB = 1000 * 250
 
@@ -59,6 +61,9 @@ def workloads(name: str, device: torch.device, patch_size: Sequence[int]) -> Ite
     regions = torch.stack([images[:, 0] > level for level in (0.5, 1, 1.5)], 1)
     loss = DC_and_BCE_loss({}, {"batch_dice": False, "do_bg": True, "smooth": 1e-5, "ddp": False})
     labels = LabelManager({"background": 0, "whole": [1, 2, 3], "core": [1, 3], "enhancing": [3]}, [2, 1, 3])
-    optimiser = build_optimiser(network, TRAINERS[f"nnUNetTrainer{name}"].default_recipe)
-    yield "training", TrainingStep(Learner(network, loss, optimiser, labels), [images, regions])
+    trained = deepcopy(network)
+    has_heads = add_training_heads(trained)
+    optimiser = build_optimiser(trained, TRAINERS[f"nnUNetTrainer{name}"].default_recipe)
+    learner = Learner(trained, loss, optimiser, labels, has_training_heads=has_heads)
+    yield "training", TrainingStep(learner, [images, regions])
     yield "prediction", Tiles(network.eval(), images[:1].clone())

@@ -17,6 +17,7 @@ class Template:
     description: str
     network: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    is_published: bool = True  # whether the paper has it
 
 
 def templates() -> dict[str, Template]:

@@ -9,7 +9,7 @@ from nnunet_gmln.errors import InputError
 
 PLANS_KEY = "nnunet_gmln"
 PLANS_FORMAT = 1
-
+DEFAULTS_VERSION = 2  # of our trainers' default recipe
 _RATE_AND_DECAY = {"sgd": (1e-2, 3e-5), "adam": (3e-4, 3e-5), "adamw": (1e-3, 0.01), "muon": (2e-3, 0.05)}
 
 
@@ -24,8 +24,13 @@ class Recipe(BaseModel):
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = "sgd"
     learning_rate: float = Field(default=1e-2, gt=0)
     weight_decay: float = Field(default=3e-5, ge=0)
-    schedule: Literal["poly", "poly_by_epoch", "constant"] = "poly_by_epoch"
+    muon_momentum: float = Field(default=0.95, ge=0, lt=1)
+    muon_gradient_norm: float = Field(default=0.0, ge=0)  # at which it clips; 0 for never
+    muon_min_side: int = Field(default=16, ge=2)  # of the matrices that Muon updates
+    schedule: Literal["poly", "poly_by_epoch", "trapezoid", "constant"] = "poly_by_epoch"
     warmup_fraction: float = Field(default=0.0, ge=0, lt=1)
+    training_heads: bool = False  # deep supervision for our networks, which have one head
+    initial_weights: Literal["as_built", "tuned"] = "as_built"
     augmentation: Literal["nnunet", "mirror_rotate"] = "nnunet"
     channel_dropout: float = Field(default=0.0, ge=0, le=1)  # the share of patches that lack some channels
     loader: Literal["device", "stock"] = "device"

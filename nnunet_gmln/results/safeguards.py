@@ -11,6 +11,7 @@ from typing import Any
 from nnunet_gmln.brats.splits import stored_splits
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import STAGING_PREFIX
+from nnunet_gmln.plans_templates.recipe import DEFAULTS_VERSION, Recipe
 from nnunet_gmln.results import logs
 from nnunet_gmln.results.basis import Basis, Setup, setup_changes, setup_of
 from nnunet_gmln.results.fold import BEST_CHECKPOINT, LATEST_CHECKPOINT, Fold, is_intact
@@ -125,14 +126,24 @@ def check_resumable(fold: Fold, now: Basis) -> None:
         )
 
 
+def defaults_version(fold: Fold) -> int:
+    """Of the default recipe that a fold with checkpoints began with. nnU-Net's zip export drops recipe.json."""
+    from nnunet_gmln.results.checkpoints import OUR_KEY, read_checkpoint  # imports PyTorch
+
+    with suppress(InputError):
+        facts = fold.recipe() or read_checkpoint(fold.checkpoints[0], verified=False).get(OUR_KEY, {})
+        return facts.get("defaults", 1)
+    return DEFAULTS_VERSION
+
+
 def check_recipe_unchanged(fold: Fold, settings: Mapping[str, Any]) -> None:
     saved = fold.recipe().get("settings", {})
     if saved:
-        saved = {"channel_dropout": 0} | saved  # which earlier releases did not have
+        saved = Recipe().model_dump() | saved  # for the settings that earlier releases did not have
     if changes := [
-        f"{key} was {value} and is now {settings[key]}"
-        for key, value in saved.items()
-        if value != settings[key]
+        f"{key} was {saved[key]} and is now {value}"
+        for key, value in settings.items()
+        if value != saved.get(key, value)
     ]:
         raise InputError(
             f"The recipe changed since {fold.path} was started: {'; '.join(changes)}. "

@@ -32,6 +32,7 @@ from nnunet_gmln.trainers.data.cache import CaseCache
 from nnunet_gmln.trainers.data.dropout import drop_channels
 from nnunet_gmln.trainers.data.loader import DeviceLoader
 from nnunet_gmln.trainers.data.pipeline import SeededLoader, device_loaders
+from nnunet_gmln.trainers.initial_weights import tune_initial_weights
 from nnunet_gmln.trainers.losses import build_loss
 from nnunet_gmln.trainers.optimisers import Schedule, build_optimiser
 from nnunet_gmln.trainers.progress import Progress
@@ -39,6 +40,7 @@ from nnunet_gmln.trainers.progress_plot import plot_progress
 from nnunet_gmln.trainers.safe import SafeTrainer
 from nnunet_gmln.trainers.step import Learner
 from nnunet_gmln.trainers.stepper import Stepper, on_host
+from nnunet_gmln.trainers.training_heads import add_training_heads
 
 _STEPS_TO_SETTLE = Replayed.WARM_UP_CALLS + 2  # by then a step has taken the memory that it needs
 _DROPOUT_STREAM = 2  # of random numbers, after those of the two loaders
@@ -56,6 +58,7 @@ class FastTrainer(SafeTrainer):
     enable_deep_supervision: bool
     _best_ema: float | None
     _cache: CaseCache | None = None
+    _has_training_heads = False
 
     @classmethod
     def check_usable(cls, plans: dict[str, Any], configuration: str, device: torch.device) -> None:
@@ -116,10 +119,7 @@ class FastTrainer(SafeTrainer):
             deep_supervision=self.enable_deep_supervision,
         )
         self.network = inference.detach(network).to(self.device)
-        if "set_deep_supervision_enabled" not in self._overrides and not networks.has_deep_supervision(
-            network
-        ):
-            self.enable_deep_supervision = False
+        self._prepare_network()
         if self.is_ddp:
             self.network = ranks.shared(self.network, has_own_step="train_step" in self._overrides)
         self.optimizer, scheduler = self.configure_optimizers()
@@ -134,6 +134,16 @@ class FastTrainer(SafeTrainer):
         self._stepper = Stepper(self.steps_to_come, self.print_to_log_file, self._free_memory)
         self._background = BackgroundWriter()
         self._steps_since_start = self._peak = 0
+
+    def _prepare_network(self) -> None:
+        has_own_switch = "set_deep_supervision_enabled" in self._overrides
+        if self.enable_deep_supervision and not (
+            has_own_switch or networks.has_deep_supervision(self.network)
+        ):
+            self.enable_deep_supervision = False
+            self._has_training_heads = self.recipe.training_heads and add_training_heads(self.network)
+        if self.recipe.initial_weights == "tuned":
+            tune_initial_weights(self.network, self.label_manager)
 
     def _do_i_compile(self) -> bool:
         return False
@@ -202,7 +212,7 @@ class FastTrainer(SafeTrainer):
         for method in sorted({"train_step", "validation_step"} & set(self._overrides)):
             self.print_to_log_file(
                 f"{type(self).__name__} overrides {method}, so each step waits for the device, and what does not "
-                "go through ours takes no fast path."
+                "go through ours takes no fast path and trains no further heads."
             )
         first_batches = (self._step_index(), self.current_epoch * self.num_val_iterations_per_epoch)
         for stream, loader in enumerate((self.dataloader_train, self.dataloader_val)):
@@ -263,7 +273,13 @@ class FastTrainer(SafeTrainer):
     def _learner(self) -> Learner:
         is_ours = isinstance(self.lr_scheduler, Schedule) and self.lr_scheduler.optimizer is self.optimizer
         return Learner(
-            self.network, self.loss, self.optimizer, self.label_manager, self.grad_scaler, not is_ours
+            self.network,
+            self.loss,
+            self.optimizer,
+            self.label_manager,
+            self.grad_scaler,
+            not is_ours,
+            self._has_training_heads,
         )
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -372,6 +388,7 @@ class FastTrainer(SafeTrainer):
             self,
             network=self.network_without_trainer(),
             channel_dropout=self.recipe.channel_dropout,
+            defaults=self._defaults_version,
             progress=asdict(self._progress),
         )
         self._background.save(checkpoint, path)

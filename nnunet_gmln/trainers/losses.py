@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from nnunetv2.training.loss.compound_losses import DC_and_BCE_loss, DC_and_CE_loss
@@ -33,10 +32,14 @@ def build_loss(
         loss = PartlyLabelledLoss(loss) if labels.has_ignore_label else loss
     if scales is None:
         return loss
-    weights = 0.5 ** np.arange(len(scales))
-    if not trains_last_head and len(scales) > 1:
+    return DeepSupervisionWrapper(loss, head_weights(len(scales), trains_last_head=trains_last_head))
+
+
+def head_weights(heads: int, *, trains_last_head: bool) -> list[float]:
+    weights = [0.5**level for level in range(heads)]
+    if not trains_last_head and heads > 1:
         weights[-1] = 0  # as stock does
-    return DeepSupervisionWrapper(loss, (weights / weights.sum()).tolist())
+    return [weight / sum(weights) for weight in weights]
 
 
 class PartlyLabelledLoss(nn.Module):

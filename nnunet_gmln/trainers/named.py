@@ -7,22 +7,19 @@ from nnunet_gmln.plans_templates.recipe import Recipe
 from nnunet_gmln.plans_templates.trainer_lookup import find_trainer
 from nnunet_gmln.trainers.fast import FastTrainer
 from nnunet_gmln.trainers.safe import SafeTrainer
+from nnunet_gmln.trainers.tuned import TunedTrainer
 
 _PAPERS_BATCH = (2, [128, 128, 128])
-_MUON = {"optimizer": "muon", "weight_decay": 0.05, "schedule": "poly", "warmup_fraction": 0.05}
 _PAPER_EPOCH = {"steps_per_epoch": "dataset", "validation_steps": "dataset"}
 
 
-class nnUNetTrainerGMLN(FastTrainer):
+class nnUNetTrainerGMLN(TunedTrainer):
     network_name = "GMLN"
-    recipe_name = "Muon on nnU-Net's schedule"
-    default_recipe = Recipe().updated(_MUON | {"learning_rate": 2e-3})
 
 
-class nnUNetTrainerHMNet(FastTrainer):
+class nnUNetTrainerHMNet(TunedTrainer):
     network_name = "HMNet"
-    recipe_name = "Muon on nnU-Net's schedule"
-    default_recipe = Recipe().updated(_MUON | {"learning_rate": 3e-3})
+    default_recipe = TunedTrainer.default_recipe.updated({"learning_rate": 3e-3})
 
 
 class nnUNetTrainerGMLN_paper(FastTrainer):
@@ -57,11 +54,8 @@ class nnUNetTrainerFastUNet(FastTrainer):
     """The control: the plans' network and stock's recipe, on our data pipeline and step."""
 
 
-class nnUNetTrainerFastUNet_Muon(FastTrainer):
-    """The control with our optimiser."""
-
-    recipe_name = nnUNetTrainerGMLN.recipe_name
-    default_recipe = nnUNetTrainerGMLN.default_recipe
+class nnUNetTrainerFastUNet_Muon(TunedTrainer):
+    """The control with our recipe."""
 
 
 class nnUNetTrainerStock(SafeTrainer):

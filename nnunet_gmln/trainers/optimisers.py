@@ -9,8 +9,6 @@ from torch.optim.adamw import adamw
 
 from nnunet_gmln.plans_templates.recipe import Recipe
 
-_SMALLEST_MUON_SIDE = 16
-_MUON_MOMENTUM = 0.95
 _NEWTON_SCHULZ_STEPS = 5
 _NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
@@ -23,6 +21,8 @@ def learning_rate_at(step: int, recipe: Recipe, steps_per_epoch: int) -> float:
         return recipe.learning_rate * (step + 1) / warmup
     if recipe.schedule == "constant":
         return recipe.learning_rate
+    if recipe.schedule == "trapezoid":
+        return recipe.learning_rate * min(1, 2 * (total - step) / (total - warmup))
     if recipe.schedule == "poly_by_epoch":
         step = max(warmup, step - step % steps_per_epoch)
     return recipe.learning_rate * (1 - (step - warmup) / (total - warmup)) ** 0.9
@@ -38,19 +38,33 @@ class Schedule:
 
     def __init__(self, optimizer: torch.optim.Optimizer, recipe: Recipe) -> None:
         assert isinstance(recipe.steps_per_epoch, int)
-        self.optimizer, self._recipe, self._steps_per_epoch = optimizer, recipe, recipe.steps_per_epoch
+        self.optimizer, self.recipe, self._steps_per_epoch = optimizer, recipe, recipe.steps_per_epoch
 
     def step(self, epoch: int) -> None:
         self.set_step(epoch * self._steps_per_epoch)
 
     def set_step(self, step: int) -> None:
-        set_rate(self.optimizer, learning_rate_at(step, self._recipe, self._steps_per_epoch))
+        set_rate(self.optimizer, learning_rate_at(step, self.recipe, self._steps_per_epoch))
+
+
+def clip_gradients(parameters: list[Any], largest_norm: float) -> Tensor:
+    """Returns their norm. One layer's NaN is kept from the others, so that a trial can name it."""
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+    nn.utils.clip_grads_with_norm_(parameters, largest_norm, norm.nan_to_num(0, 0))
+    return norm
 
 
 def build_optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "muon":
-        return Muon(network, rate, decay)
+        return Muon(
+            network,
+            rate,
+            decay,
+            momentum=recipe.muon_momentum,
+            min_side=recipe.muon_min_side,
+            gradient_norm=recipe.muon_gradient_norm,
+        )
     if recipe.optimizer == "sgd":
         sgd = torch.optim.SGD(
             network.parameters(), rate, momentum=0.99, weight_decay=decay, nesterov=True, fused=True
@@ -85,6 +99,7 @@ class _Kernels(NamedTuple):
 class Muon(torch.optim.Optimizer):
     """Orthogonalised Nesterov momentum for kernels as (out, rest) matrices, and AdamW for everything else.
 
+    The Dice of a tiny region has a huge gradient. Clipping at a low `gradient_norm` gives each batch the same say.
     `torch.optim.Muon` takes neither kernels nor `found_inf`, and handles one matrix at a time.
     """
 
@@ -92,7 +107,16 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor | None = None
     precision = torch.float32  # of the Newton-Schulz iteration
 
-    def __init__(self, network: nn.Module, rate: float, weight_decay: float) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        rate: float,
+        weight_decay: float,
+        *,
+        momentum: float = 0.95,
+        min_side: int = 16,
+        gradient_norm: float = 0,
+    ) -> None:
         owners = {
             parameter: module
             for module in network.modules()
@@ -102,7 +126,7 @@ class Muon(torch.optim.Optimizer):
         for parameter, module in owners.items():
             output_axis = int(isinstance(module, nn.ConvTranspose3d) and parameter.ndim > 1)
             outputs = parameter.shape[output_axis]
-            is_matrix = min(outputs, parameter.numel() // outputs) >= _SMALLEST_MUON_SIDE
+            is_matrix = min(outputs, parameter.numel() // outputs) >= min_side
             if is_matrix and getattr(module, "groups", 1) == 1:
                 by_kind[output_axis, parameter.shape, weight_decay].append(parameter)
             else:
@@ -111,10 +135,14 @@ class Muon(torch.optim.Optimizer):
             {"params": parameters, "output_axis": axis, "weight_decay": decay}
             for (axis, _, decay), parameters in by_kind.items()
         ]
-        super().__init__(groups, {"lr": rate, "fused": True})
+        settings = {"lr": rate, "fused": True, "muon_momentum": momentum, "gradient_norm": gradient_norm}
+        super().__init__(groups, settings)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if self.defaults["gradient_norm"]:
+            everything = [parameter for group in self.param_groups for parameter in group["params"]]
+            clip_gradients(everything, self.defaults["gradient_norm"])
         alike: dict[tuple[Any, ...], list[_Kernels]] = defaultdict(list)
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -158,8 +186,8 @@ class Muon(torch.optim.Optimizer):
             torch.cat([tensor.reshape(-1) for tensor in tensors])
             for tensors in ([parameter.grad for parameter in parameters], buffers, parameters)
         )
-        momentum = gradients.add(previous, alpha=_MUON_MOMENTUM)
-        update = gradients.add_(momentum, alpha=_MUON_MOMENTUM)
+        momentum = gradients.add(previous, alpha=self.defaults["muon_momentum"])
+        update = gradients.add_(momentum, alpha=self.defaults["muon_momentum"])
         parts = update.split([group.size for group in groups])
         _orthogonalise_(
             [group.outputs_first(part) for group, part in zip(groups, parts, strict=True)], self.precision

@@ -17,7 +17,7 @@ from nnunet_gmln.durations import duration
 from nnunet_gmln.errors import InputError, report_input_errors_plainly
 from nnunet_gmln.files import atomic
 from nnunet_gmln.plans_templates.networks import FROM_PLANS
-from nnunet_gmln.plans_templates.recipe import PLANS_KEY, Recipe, training_settings
+from nnunet_gmln.plans_templates.recipe import DEFAULTS_VERSION, PLANS_KEY, Recipe, training_settings
 from nnunet_gmln.plans_templates.stock_patches import read_json_as_editors_save_it
 from nnunet_gmln.results import pretrained, safeguards
 from nnunet_gmln.results.basis import Basis, labels_of, setup_of
@@ -55,6 +55,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         {"epochs", "steps_per_epoch", "validation_steps", "seed"}
     )
     seconds_between_saves: float = 120
+    _defaults_version = DEFAULTS_VERSION
 
     num_epochs: int
     num_iterations_per_epoch: Any
@@ -72,7 +73,8 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         read_json_as_editors_save_it()
         self.check_usable(plans, configuration, device)
         labels_of(dataset_json)  # refuses what nnU-Net would crash on
-        self._given, self.recipe = self._given_settings(plans), self.recipe_for(plans)
+        self._given, self._planned = self._given_settings(plans), self.recipe_for(plans)
+        self.recipe = self._planned
         plans.setdefault("continue_training", False)
         super().__init__(plans, configuration, fold, dataset_json, device)
         self._overrides = overrides(type(self))
@@ -170,12 +172,10 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         super().initialize()
 
     def configure_optimizers(self) -> tuple[Any, Any]:
-        for (
-            key,
-            stocks,
-        ) in self._left_as_stocks.items():  # the subclass wants the recipe's optimiser after all
+        # The subclass wants the recipe's optimiser after all.
+        for key, stocks in self._left_as_stocks.items():
             if getattr(self, _ATTRIBUTES[key]) is stocks:
-                setattr(self, _ATTRIBUTES[key], getattr(self.recipe_for(self.plans_manager.plans), key))
+                setattr(self, _ATTRIBUTES[key], getattr(self._planned, key))
         self._follow_attributes()
         self._recipes_optimiser = self.optimiser_and_schedule()
         return self._recipes_optimiser
@@ -197,6 +197,9 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
             if self.num_val_iterations_per_epoch == "dataset":
                 self.num_val_iterations_per_epoch = validation
 
+    def settle_recipe(self) -> None:
+        """For defaults that depend on the run, whose parts and origin are known by now."""
+
     def settings_as_run(self) -> dict[str, Any]:
         """The recipe, with "own" or the optimiser's class wherever a subclass has its own way."""
         settings = self._follow_attributes().model_dump()
@@ -214,7 +217,8 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
             settings |= {"schedule": "own", "warmup_fraction": None}
         if any("transforms" in name or name.startswith("configure_rotation") for name in self._overrides):
             settings["augmentation"] = "own"
-        return settings
+        uses_muon = settings["optimizer"] == "muon"
+        return {key: value for key, value in settings.items() if uses_muon or not key.startswith("muon_")}
 
     def _start_from(self, path: Path, fingerprint: str | None = None) -> None:
         model = load_model(path)
@@ -232,6 +236,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         origin = self.plans_manager.plans.get(PLANS_KEY, {}).get("pretrained")
         if origin and not (self._resumed or self._pretrained):
             self._start_from(Path(origin["path"]), origin["fingerprint"])
+        self.settle_recipe()
         settings = self.settings_as_run()
         name = f"that of {type(self).__name__}" if self._overrides else self.recipe_name
         if settings["optimizer"] != self.default_recipe.optimizer and not self._overrides:
@@ -246,6 +251,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
                 "parts": parts,
                 "overrides": self._overrides,
                 "pretrained": self._pretrained,
+                "defaults": self._defaults_version,
             }
             facts |= {"keeps_its_rates": True} if self._keeps_its_rates else {}
             self._fold.write_recipe({"name": name, "settings": settings, **facts})
@@ -282,9 +288,11 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         if not self.was_initialized:
             self.initialize()
         safeguards.check_resumable(self._fold, self._current_basis())
+        self._pretrained = saved.get("pretrained")
+        self.settle_recipe()
         now = self._follow_attributes().model_dump() if saved.get("format") == 1 else self.settings_as_run()
         safeguards.check_recipe_unchanged(self._fold, now)
-        self._resumed, self._pretrained = True, saved.get("pretrained")
+        self._resumed = True
         if isinstance(wanted := filename_or_checkpoint, str):
             filename_or_checkpoint = str(safeguards.checkpoint_to_resume(Path(wanted)))
             if Path(filename_or_checkpoint) != Path(wanted):

@@ -13,7 +13,8 @@ from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
 from nnunet_gmln.runtime.paths import RunPath
 from nnunet_gmln.trainers import ranks
 from nnunet_gmln.trainers.losses import confusion_counts
-from nnunet_gmln.trainers.optimisers import Muon, set_rate
+from nnunet_gmln.trainers.optimisers import Muon, clip_gradients, set_rate
+from nnunet_gmln.trainers.training_heads import all_heads, loss_over_heads
 
 MAX_GRADIENT_NORM = 12
 
@@ -28,6 +29,7 @@ class Learner:
     labels: LabelManager
     scaler: torch.GradScaler | None = None  # for fp16
     has_own_schedule: bool = False
+    has_training_heads: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -90,17 +92,14 @@ class _EagerSteps:
         optimizer = self._learner.optimizer
         statistics_before = [statistic.clone() for statistic in self._statistics]
         optimizer.zero_grad()
-        loss = self._logits_and_loss(images, targets)[1]
+        loss = self._training_loss(images, targets)
         self._scaler.scale(loss).backward()
         loss = loss.detach()
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if dist.is_initialized():
             ranks.average([loss, *gradients])
         self._scaler.unscale_(optimizer)
-        norm = nn.utils.get_total_norm(gradients)
-        skipped = ~(norm + loss).isfinite()
-        # One layer's NaN is kept from the others, so that a trial can name it.
-        nn.utils.clip_grads_with_norm_(self._parameters, MAX_GRADIENT_NORM, norm.nan_to_num(0, 0))
+        skipped = ~(clip_gradients(self._parameters, MAX_GRADIENT_NORM) + loss).isfinite()
         if self._learner.skips_on_device:
             optimizer.found_inf = skipped.float()  # type: ignore[attr-defined]
         if self._learner.skips_on_device or not skipped:
@@ -113,6 +112,13 @@ class _EagerSteps:
     def validate(self, images: Tensor, *targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, loss = self._logits_and_loss(images, targets)
         return loss, confusion_counts(logits, targets[0], self._learner.labels), logits
+
+    def _training_loss(self, images: Tensor, targets: Sequence[Tensor]) -> Tensor:
+        if not self._learner.has_training_heads:
+            return self._logits_and_loss(images, targets)[1]
+        with self._path.autocast(self._device), all_heads(self._learner.network):
+            outputs = self._forward(images)
+        return loss_over_heads(self._criterion, outputs, targets[0])
 
     def _logits_and_loss(self, images: Tensor, targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         with self._path.autocast(self._device):

@@ -106,6 +106,7 @@ def gmln(
     modality_encoders=True,
     graph_interaction=True,
     refined_upsampling=True,
+    skip=False,
     sources=1,  # [modalities, batch, 1]: 1 for those in the graph's softmax, else 0
     widths=(32, 64, 160, 256),
     depths=(2, 2, 2, 2),
@@ -117,7 +118,7 @@ def gmln(
             pairs = zip(stem.encoders, x.split(1, 1), strict=True)
             z = [m2ae(m, t) if modality_encoders else conv(t, m) for m, t in pairs]
             x = conv(torch.cat(g2mcim(stem.graph, z, sources) if graph_interaction else z, 1), stem.fusion)
-        stages = []
+        stem_output, stages = x, []
         for m, size, stride, width, depth, reduction in zip(
             network.encoder.stages, (7, 3, 3, 3), (4, 2, 2, 2), widths, depths, (4, 2, 1, 1), strict=True
         ):
@@ -137,6 +138,8 @@ def gmln(
                 features.insert(0, vrum(m, features[0]))
         else:
             features.insert(0, trilinear(features[0], 4))
+        if skip:
+            features[0] = features[0] + conv(stem_output, decoder.skip, 3)
         return [conv(t, head) for head, t in zip(decoder.seg_layers, features, strict=False)]
 
     return padded_and_cropped(layers, network, x, 16)

@@ -13,6 +13,7 @@ LITERAL = {GMLN: literal.gmln, HMNet: literal.hmnet}
 ABLATIONS = [
     (GMLN, {"modality_encoders": False, "graph_interaction": False, "refined_upsampling": False}),
     (GMLN, {"modality_encoders": False, "refined_upsampling": False}),
+    (GMLN, {"graph_interaction": False, "refined_upsampling": False, "skip": True}),
     (GMLN, {"graph_interaction": False, "refined_upsampling": False}),
     (HMNet, {"block": "bottleneck", "fusion": "plain", "blocks_per_stage": 2, "skip": False}),
     (HMNet, {"block": "shuffle", "fusion": "separable", "stem_stride": 4}),
@@ -81,6 +82,15 @@ def test_large_batches_keep_less_for_the_same_gradients(architecture, monkeypatc
 def test_ablations(architecture, settings):
     network = perturbed(architecture, 3, 5, **settings)
     assert_equal_to_literal(network, settings, torch.randn(1, 3, 16, 10, 20, dtype=torch.float64), "cpu")
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+def test_gmlns_skip(form):
+    network, x = perturbed(GMLN, 2, 3, skip=True), torch.randn(1, 2, 16, 10, 20, dtype=torch.float64)
+    assert_equal_to_literal(network, {"skip": True}, x, form)
+    network.eval()
+    with torch.inference_mode(), ops.forced_form(form):
+        torch.testing.assert_close(network(x), literal.gmln(network, x, skip=True), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("expected", [True, False])

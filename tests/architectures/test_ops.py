@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.layers import Conv, Pointwise
+from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -174,3 +176,15 @@ def test_attention_excludes_cudnn(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     ops.attention(*random((1, 4, 8), (1, 2, 8), (1, 2, 8)), heads=2)
     assert allowed == [False]
+
+
+def test_a_joint_cast_gives_the_results_and_gradients_of_single_ones():
+    torch.manual_seed(0)
+    layers, x = nn.Sequential(Pointwise(8, 32), Conv(32, 8, 3), Pointwise(8, 4)), torch.randn(1, 4, 4, 4, 8)
+    cast = jointly_cast(layers, torch.bfloat16)
+    assert len(cast) == 5 and len({part.untyped_storage().data_ptr() for part in cast.values()}) == 1
+    single, joint = (
+        (y, torch.autograd.grad(y.square().sum(), list(layers.parameters())))
+        for y in (layers(x.bfloat16()), torch.func.functional_call(layers, cast, x.bfloat16()))
+    )
+    torch.testing.assert_close(joint, single, rtol=0, atol=0)

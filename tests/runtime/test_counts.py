@@ -9,7 +9,9 @@ from torch import nn
 
 from nnunet_gmln.architectures import GMLN, HMNet, ops
 from nnunet_gmln.architectures.cost import count_cost
-from nnunet_gmln.trainers.optimisers import Muon
+from nnunet_gmln.trainers.optimisers import build_optimiser
+from nnunet_gmln.trainers.training_heads import add_training_heads, all_heads, loss_over_heads
+from nnunet_gmln.trainers.tuned import TunedTrainer
 from tests.runtime.gpu_doubles import Tally
 
 
@@ -20,14 +22,19 @@ def flash_attention(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *tensors: flash(*tensors)[0])
 
 
-def forward_and_backward(network):
+def forward_and_backward(network, has_training_heads=False):
     loss = DC_and_BCE_loss({}, {"batch_dice": False, "do_bg": True, "smooth": 1e-5, "ddp": False})
     images = torch.empty(2, 4, 128, 128, 128, device="meta")
     regions = torch.empty(2, 3, 128, 128, 128, device="meta", dtype=torch.bool)
     for _ in range(2):  # the first step also makes the constants
         network.zero_grad()
         with Tally() as tally:
-            loss(network(images.bfloat16()).float(), regions).backward()
+            if has_training_heads:
+                with all_heads(network):
+                    total = loss_over_heads(loss, network(images.bfloat16()), regions)
+            else:
+                total = loss(network(images.bfloat16()).float(), regions)
+            total.backward()
     return tally
 
 
@@ -49,25 +56,34 @@ def stock():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "form", "launches"),
-    [(GMLN, "triton", 1500), (HMNet, "triton", 2500), (GMLN, "gpu", 1700), (HMNet, "gpu", 3300)],
+    ("architecture", "form", "has_training_heads", "launches"),
+    [
+        (GMLN, "triton", True, 1500),
+        (HMNet, "triton", True, 2500),
+        (GMLN, "gpu", True, 1700),
+        (HMNet, "gpu", False, 3300),
+        (HMNet, "gpu", True, 3400),
+    ],
 )
-def test_launches_bytes_and_memory(architecture, form, launches, stock):
+def test_launches_bytes_and_memory(architecture, form, has_training_heads, launches, stock):
     if form == "triton":
         pytest.importorskip("triton")
+    network = architecture(4, 3).to("meta")
     with ops.forced_form(form):
-        ours = forward_and_backward(architecture(4, 3).to("meta"))
+        ours = forward_and_backward(network, has_training_heads and add_training_heads(network))
     assert 1000 < ours.launches <= launches
     assert ours.moved <= stock.moved
     assert ours.peak <= 0.6 * stock.peak
 
 
 @pytest.mark.parametrize("architecture", [GMLN, HMNet])
-def test_muons_launches(architecture):
-    network = architecture(4, 3).to("meta")
+def test_muons_launches(architecture, monkeypatch):
+    # As on a GPU, the gradients are clipped together.
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_has_foreach_support", lambda *_: True)
+    network = architecture(4, 3, auxiliary_heads=True).to("meta")
     for parameter in network.parameters():
         parameter.grad = torch.empty_like(parameter)
-    optimiser = Muon(network, 1e-3, 0.05)
+    optimiser = build_optimiser(network, TunedTrainer.default_recipe)
     optimiser.precision, optimiser.found_inf = torch.bfloat16, torch.zeros((), device="meta")
     for _ in range(2):
         with Tally() as tally:

@@ -45,7 +45,8 @@ def batch(side=4):
     return torch.randn(2, 1, side, side, side), torch.randint(4, (2, 1, side, side, side), dtype=torch.int16)
 
 
-def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest():
+@pytest.mark.parametrize("momentum", [0.95, 0.5])
+def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest(momentum):
     torch.manual_seed(0)
     network = nn.Sequential(
         nn.Conv3d(2, 16, 3),
@@ -62,8 +63,10 @@ def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest():
     others = [network[3].weight, network[4].weight, network[0].bias]
     copies, start = deepcopy(others), deepcopy(matrices)
     rivals = [
-        Muon(network, 0.01, 0.05),
-        torch.optim.Muon(matrices, 0.01, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"),
+        Muon(network, 0.01, 0.05, momentum=momentum),
+        torch.optim.Muon(
+            matrices, 0.01, weight_decay=0.05, momentum=momentum, adjust_lr_fn="match_rms_adamw"
+        ),
         torch.optim.AdamW(
             [{"params": copies[:2]}, {"params": copies[2:], "weight_decay": 0}], 0.01, weight_decay=0.05
         ),
@@ -111,6 +114,22 @@ def test_warm_up_then_polynomial_decay():
     rates = [learning_rate_at(step, recipe, 25) for step in range(100)]
     assert rates[:6] == [0.2, 0.4, 0.6, 0.8, 1, 1]
     assert rates[-1] == pytest.approx((1 / 95) ** 0.9)
+
+
+def test_the_trapezoid_holds_its_rate_for_half_of_the_run():
+    recipe = Recipe(epochs=4, learning_rate=1, schedule="trapezoid", warmup_fraction=0.2)
+    rates = [learning_rate_at(step, recipe, 25) for step in range(100)]
+    assert rates[9] == 0.5 and set(rates[19:61]) == {1}
+    assert rates[60:] == pytest.approx([left / 40 for left in range(40, 0, -1)])
+
+
+@pytest.mark.parametrize(("optimizer", "norm"), [("muon", 1e-3), ("sgd", None)])
+def test_only_muon_takes_its_own_gradient_norm(optimizer, norm):
+    network = small_network()
+    optimiser = build_optimiser(network, Recipe(optimizer=optimizer, muon_gradient_norm=1e-3))
+    Steps(Learner(network, PartlyLabelledLoss(stock_loss()), optimiser, LABELS), RunPath()).train(*batch())
+    found = nn.utils.get_total_norm([parameter.grad for parameter in network.parameters()]).item()
+    assert found == pytest.approx(norm, rel=1e-3) if norm else found > 0.1
 
 
 @pytest.mark.parametrize("all_ignored", [False, True])

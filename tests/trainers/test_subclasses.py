@@ -65,7 +65,7 @@ def test_a_loss_and_an_optimiser_that_are_replaced_after_initialize(scratch_lab)
 def test_a_loss_that_is_replaced_between_epochs(scratch_lab):
     class Switching(nnUNetTrainerHMNet):
         def on_train_epoch_start(self):
-            self.loss = lambda logits, target, base=100 * self.current_epoch: base + logits.mean() ** 2
+            self.loss = lambda logits, target, base=100 * self.current_epoch: base + logits.sigmoid().mean()
             super().on_train_epoch_start()
 
     first, second = trained(scratch_lab.trainer(Switching)).logger.get_value("train_losses", None)
@@ -128,9 +128,10 @@ def test_stock_style_steps_and_numpy_in_the_log(scratch_lab):
         def on_train_epoch_end(self, outputs):
             self.logger.log("train_losses", np.mean(collate_outputs(outputs)["loss"]), self.current_epoch)
 
-    ours = trained(scratch_lab.trainer()).logger.get_checkpoint()
+    plans = scratch_lab.plans(training_heads=False)  # which only our step trains
+    ours = trained(scratch_lab.trainer(plans=deepcopy(plans))).logger.get_checkpoint()
     for trainer in (Logging, AsInStock):
-        run = interrupted_and_resumed(scratch_lab, trainer)
+        run = interrupted_and_resumed(scratch_lab, trainer, plans)
         for key in ("train_losses", "val_losses", "mean_fg_dice"):
             assert run.logger.get_value(key, None) == pytest.approx(ours[key], abs=1e-3)
         assert torch.load(Path(run.output_folder, "checkpoint_final.pth"), weights_only=True)
@@ -193,6 +194,7 @@ def test_the_older_signature_predicts(scratch_lab, monkeypatch):
     with pytest.raises(InputError, match="--module"):
         load_model(run.output_folder_base).network("0")
     monkeypatch.setattr(Model, "_trainer", lambda _: Older)
+    del run.network.decoder.seg_layers[1:]  # the training heads
     torch.testing.assert_close(
         load_model(run.output_folder_base).network("0").state_dict(), run.network.state_dict()
     )

@@ -12,7 +12,7 @@ from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, EachBran
 from nnunet_gmln.architectures.hmnet.channel_weighting import ConditionalChannelWeighting
 from nnunet_gmln.architectures.hmnet.fusion import FusionKind, MultiResolutionFusion, downsampling
 from nnunet_gmln.architectures.hmnet.units import dense_unit
-from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv, Pointwise
+from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv
 from nnunet_gmln.architectures.registry import register_network
 from nnunet_gmln.errors import InputError
 
@@ -80,19 +80,14 @@ class HMNetEncoder(nn.Module):
 class HMNetDecoder(Decoder):
     """The last stage. Its 480 -> 32 convolution is split by branch, and mixes channels before upsampling."""
 
-    def __init__(
-        self, classes: int, widths: FourSizes, *, skip: bool, stem_stride: int, auxiliary_heads: bool
-    ) -> None:
+    def __init__(self, classes: int, widths: FourSizes, *, skip: bool, stem_stride: int) -> None:
         super().__init__()
         self.widths, self.skip = list(widths), skip
         self.stem_stride = stem_stride
         self.merge = nn.Conv3d(sum(widths), widths[0], 3, padding=1, bias=False)
         self.norm = GroupNorm(widths[0], relu=True)
-        auxiliary_widths = widths[:2] if auxiliary_heads else ()
-        self.output_strides = (1, stem_stride, 2 * stem_stride) if auxiliary_heads else (1,)
-        self.seg_layers = nn.ModuleList(
-            [NarrowConv(widths[0], classes, 3), *(Pointwise(width, classes) for width in auxiliary_widths)]
-        )
+        self.auxiliary_widths = {stem_stride: widths[0], 2 * stem_stride: widths[1]}
+        self.seg_layers = nn.ModuleList([NarrowConv(widths[0], classes, 3)])
 
     def forward(self, features: tuple[Tensor, list[Tensor]]) -> list[Tensor]:
         stem, branches = features
@@ -155,11 +150,10 @@ class HMNet(SegmentationNetwork):
             HMNetEncoder(
                 input_channels, widths, block=block, depths=depths, fusion=fusion, stem_stride=stem_stride
             ),
-            HMNetDecoder(
-                num_classes, widths, skip=skip, stem_stride=stem_stride, auxiliary_heads=auxiliary_heads
-            ),
+            HMNetDecoder(num_classes, widths, skip=skip, stem_stride=stem_stride),
             input_channels=input_channels,
             size_multiple=8 * stem_stride,
+            auxiliary_heads=auxiliary_heads,
             deep_supervision=deep_supervision,
         )
         self.keys_to_in_proj = ("encoder.stem.0",)

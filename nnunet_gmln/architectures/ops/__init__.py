@@ -4,6 +4,7 @@ Activations set the precision; weights are merged in their own and cast where th
 """
 
 from nnunet_gmln.architectures.ops.attention import attention
+from nnunet_gmln.architectures.ops.casting import call_with_joint_cast
 from nnunet_gmln.architectures.ops.channelwise import add_, gate_, global_average, interleave
 from nnunet_gmln.architectures.ops.convolution import conv, narrow_conv
 from nnunet_gmln.architectures.ops.depthwise import depthwise_conv
@@ -30,6 +31,7 @@ __all__ = [
     "add_upsampled_",
     "attention",
     "batch_norm",
+    "call_with_joint_cast",
     "chain",
     "channels_first",
     "channels_last",

@@ -34,7 +34,11 @@ class Targets:
         labels = labels.clamp(min=0).to(torch.int16)
         if self.scales is None:
             return self._encode(labels)
-        return [self._encode(_shrink(labels, scale)) for scale in self.scales]
+        sizes = (
+            [max(1, round(side * factor)) for side, factor in zip(labels.shape[2:], scale, strict=True)]
+            for scale in self.scales
+        )
+        return [self._encode(shrink(labels, size)) for size in sizes]
 
     def _encode(self, labels: Tensor) -> Tensor:
         if self.regions is None:
@@ -44,8 +48,7 @@ class Targets:
         )
 
 
-def _shrink(labels: Tensor, scale: Sequence[float]) -> Tensor:
-    size = tuple(max(1, round(side * factor)) for side, factor in zip(labels.shape[2:], scale, strict=True))
-    if size == labels.shape[2:]:
+def shrink(labels: Tensor, size: Sequence[int]) -> Tensor:
+    if tuple(size) == labels.shape[2:]:
         return labels
-    return F.interpolate(labels.float(), size, mode="nearest-exact").to(labels.dtype)
+    return F.interpolate(labels.float(), tuple(size), mode="nearest-exact").to(labels.dtype)
