@@ -27,7 +27,7 @@ from nnunet_gmln.evaluation.reading import (
     sidecar_spacing,
 )
 from nnunet_gmln.evaluation.scoring import Scores, score
-from nnunet_gmln.scans.checking import CaseError
+from nnunet_gmln.scans.checking import CaseError, as_case_error
 from nnunet_gmln.scans.volumes import Volume
 
 
@@ -144,10 +144,10 @@ def blamed_on(case: str) -> Iterator[None]:
     """Makes whatever keeps a case from being scored an error of that case alone."""
     try:
         yield
-    except InputError as error:
-        raise CaseError(case, [str(error)]) from None
     except MemoryError:
         raise CaseError(case, ["there is not enough memory to score it; fewer --workers need less"]) from None
+    except Exception as error:
+        raise as_case_error(case, error) from None
 
 
 def _plain_labels(

@@ -232,15 +232,18 @@ def test_all_bad_cases_are_listed(folders):
         evaluate(download, out)
 
 
-def test_a_case_that_exhausts_memory_stops_no_other(folders, monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "cause"), [(2**60, "there is not enough memory"), (-1, "failed with ValueError: negative")]
+)
+def test_a_case_that_fails_in_any_way_stops_no_other(folders, monkeypatch, size, cause):
     scored, score = [], rules.score
 
     def fails_once(*given):
         scored.append(None)
-        return score(*given) if len(scored) > 1 else np.empty(2**60, np.uint8)
+        return score(*given) if len(scored) > 1 else np.empty(size, np.uint8)
 
     monkeypatch.setattr(rules, "score", fails_once)
-    with pytest.raises(IncompleteEvaluation, match="00000: there is not enough memory") as raised:
+    with pytest.raises(IncompleteEvaluation, match=f"00000: {cause}") as raised:
         evaluate(*folders(), workers=1)
     assert is_perfect(raised.value.evaluation, cases=1)
 
