@@ -55,7 +55,8 @@ class Decoder(nn.Module):
     def add_auxiliary_heads(self) -> None:
         weight = self.seg_layers.get_parameter("0.weight")
         self.seg_layers.extend(
-            Pointwise(width, len(weight)).to(weight) for width in self.auxiliary_widths.values()
+            Pointwise(width, len(weight), device=weight.device, dtype=weight.dtype)
+            for width in self.auxiliary_widths.values()
         )
         self.output_strides = (1, *self.auxiliary_widths)
 

@@ -118,8 +118,9 @@ class FastTrainer(SafeTrainer):
             *sizes,
             deep_supervision=self.enable_deep_supervision,
         )
-        self.network = inference.detach(network).to(self.device)
+        self.network = inference.detach(network)
         self._prepare_network()
+        self.network.to(self.device)
         if self.is_ddp:
             self.network = ranks.shared(self.network, has_own_step="train_step" in self._overrides)
         self.optimizer, scheduler = self.configure_optimizers()
