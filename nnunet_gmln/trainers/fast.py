@@ -58,7 +58,7 @@ class FastTrainer(SafeTrainer):
     enable_deep_supervision: bool
     _best_ema: float | None
     _cache: CaseCache | None = None
-    _has_training_heads = False
+    _with_training_heads: nn.Module | None = None  # a subclass may replace the network later
 
     @classmethod
     def check_usable(cls, plans: dict[str, Any], configuration: str, device: torch.device) -> None:
@@ -142,7 +142,8 @@ class FastTrainer(SafeTrainer):
             has_own_switch or networks.has_deep_supervision(self.network)
         ):
             self.enable_deep_supervision = False
-            self._has_training_heads = self.recipe.training_heads and add_training_heads(self.network)
+            if self.recipe.training_heads and add_training_heads(self.network):
+                self._with_training_heads = self.network
         if self.recipe.initial_weights == "tuned":
             tune_initial_weights(self.network, self.label_manager)
 
@@ -280,7 +281,7 @@ class FastTrainer(SafeTrainer):
             self.label_manager,
             self.grad_scaler,
             not is_ours,
-            self._has_training_heads,
+            self.network is self._with_training_heads,
         )
 
     def train_step(self, batch: dict[str, Any]) -> dict[str, Any]:

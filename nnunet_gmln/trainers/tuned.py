@@ -41,6 +41,8 @@ class TunedTrainer(FastTrainer):
         if not self._continues:  # a cross-validation must not mix recipes
             others = (fold for fold in RunFolder(self._fold.path.parent).folds() if fold != self._fold)
             self._keep_defaults_of([fold for fold in others if fold.checkpoints])
+        if "build_network_architecture" in self._overrides and "initial_weights" not in self._given:
+            self.recipe = self.recipe.updated({"initial_weights": "as_built"})  # it may have loaded weights
         super().initialize()
 
     def _resume(self, load: Callable[[Any], None], filename_or_checkpoint: Any) -> None:

@@ -68,6 +68,26 @@ def test_no_training_heads_where_they_are_not_wanted(scratch_lab):
     assert not add_training_heads(Doubled(4, 3))
 
 
+def test_a_network_that_a_subclass_brings_is_left_as_it_is(scratch_lab):
+    own = HMNet(4, 3)
+    bias = own.decoder.seg_layers[0].bias.clone()
+
+    class Building(trainers.nnUNetTrainerHMNet):
+        @staticmethod
+        def build_network_architecture(plans_manager, configuration_manager, inputs, outputs, deep=True):
+            return own
+
+    class Replacing(trainers.nnUNetTrainerHMNet):
+        def initialize(self):
+            super().initialize()
+            self.network = torch.nn.Conv3d(4, 3, 1)
+            self.optimizer, self.lr_scheduler = self.configure_optimizers()
+
+    scratch_lab.trainer(Building).initialize()
+    assert own.decoder.seg_layers[0].bias.equal(bias)
+    assert trained(scratch_lab.trainer(Replacing, scratch_lab.plans(epochs=1))).network.bias.grad.any()
+
+
 @pytest.mark.parametrize("labels", [REGIONS, LABELS])
 @pytest.mark.parametrize("architecture", [GMLN, HMNet])
 def test_a_tuned_network_starts_by_predicting_background(architecture, labels):
