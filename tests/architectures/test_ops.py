@@ -9,6 +9,7 @@ from torch import nn
 
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.layers import Conv, Pointwise
+from nnunet_gmln.architectures.ops import convolution
 from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -142,6 +143,27 @@ def test_add_upsampled(form, factor):
         lambda x, total: ops.channels_first(total) + F.interpolate(x, None, factor, "trilinear"),
         random((2, 3, 1, 4, 5), (2, 3 * factor, factor, 4 * factor, 5)),
     )
+
+
+@pytest.mark.parametrize("thickness", [1, 2, 6])
+def test_a_head_is_the_same_slab_by_slab(monkeypatch, thickness):
+    x, weight, bias = random((2, 6, 4, 8, 20), (3, 20, 3, 3, 3), (3,))
+    monkeypatch.setattr(
+        convolution, "_CACHE_BYTES", -(-thickness * x[:, 0].nbytes // torch.get_num_threads())
+    )
+    with torch.no_grad():
+        actual = ops.narrow_conv(x.cpu(), weight.cpu(), bias.cpu())
+        expected = F.conv3d(ops.channels_first(x.cpu()), weight.cpu(), bias.cpu(), padding=1)
+    torch.testing.assert_close(ops.channels_first(actual), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_upsample_nearest(form, with_gradient):
+    (x,) = random((2, 3, 1, 2, 5))
+    with ops.forced_form(form), torch.set_grad_enabled(with_gradient):
+        actual = ops.upsample_nearest(x, 4)
+    assert torch.equal(actual, x.repeat_interleave(4, 1).repeat_interleave(4, 2).repeat_interleave(4, 3))
 
 
 def test_upsampling_in_bf16_rounds_without_a_bias():

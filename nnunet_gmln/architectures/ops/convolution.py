@@ -25,6 +25,7 @@ Sides = int | tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu"]
 
 _FEW_CHANNELS = 4
+_CACHE_BYTES = 2**21  # of one core
 
 
 @once_per_weights
@@ -94,11 +95,35 @@ def narrow_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride
         x, input_block, output_block = unpack(x), VOXEL, COLUMN
         if len(weight) > _FEW_CHANNELS or stride > 1:  # enough outputs to fill the vector registers
             return conv(x, weight, bias, stride=stride)
+        if len(weight) < _FEW_CHANNELS and weight.shape[-1] == 3 and uses_onednn(x) and x.itemsize > 2:
+            return _conv_by_rows(x, weight, bias)
     else:
         x, input_block = (x if x.ndim == 6 else pack(x)).flatten(-2), OCTANT
         output_block = OCTANT if stride == 1 else VOXEL
     y = blocked_conv(x, weight, bias, input_block, output_block, stride=stride)
     return unpack(y.unflatten(-1, (prod(output_block), -1)), output_block)
+
+
+def _conv_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each of a 3^3 kernel's nine rows gives outputs of its own, which are then shifted and added.
+
+    That takes half the arithmetic of a block. In half precision, rounding the parts would cost too many digits.
+    """
+    batch, depth, height, width, _ = x.shape
+    rows, y = _rows_as_outputs(weight), x.new_zeros(batch, depth + 2, height, width, len(weight))
+    thickness = max(1, torch.get_num_threads() * _CACHE_BYTES // x[:, 0].nbytes)
+    for start in range(0, depth, thickness):
+        above, level, below = conv(x[:, start : start + thickness], rows, padding=(0, 0, 1)).chunk(3, -1)
+        level[:, :, 1:].add_(above[:, :, :-1])
+        level[:, :, :-1].add_(below[:, :, 1:])
+        for tap, part in enumerate(level.chunk(3, -1)):
+            y.narrow(1, start + 2 - tap, part.shape[1]).add_(part)
+    return y[:, 1:-1] if bias is None else y[:, 1:-1] + bias
+
+
+@once_per_weights
+def _rows_as_outputs(weight: Tensor) -> Tensor:
+    return weight.permute(3, 2, 0, 1, 4).flatten(0, 2)[:, :, None, None]
 
 
 def blocked_conv(

@@ -37,8 +37,8 @@ def interpolate(x: Tensor, factor: int, size: int | None = None) -> Tensor:
 
 
 def add_interpolated_(total: Tensor, x: Tensor, factor: int) -> Tensor:
-    """total + the interpolation of x along axis 1, for large slices on a CPU. Without gradients it is in place."""
-    return _AddBySlice.apply(total, x, _Axis(x.shape[1], 1, factor, total.shape[1]))
+    """total + the trilinear interpolation of x, for [B, D, H, W, C] on a CPU. Without gradients it is in place."""
+    return _AddBySlice.apply(total, x, factor)
 
 
 @once_per_shapes
@@ -86,18 +86,31 @@ class _Sparse(torch.autograd.Function):
         return _Sparse.apply(gradient, ctx.axis, not ctx.transposed), None, None
 
 
+def _along(x: Tensor, dimension: int, axis: _Axis, *, transposed: bool = False) -> Tensor:
+    before, after = x.shape[:dimension], x.shape[dimension + 1 :]
+    y = _Sparse.apply(x.reshape(before.numel(), -1, 1, 1, after.numel()), axis, transposed)
+    return y.view(*before, -1, *after)
+
+
 class _AddBySlice(torch.autograd.Function):
+    """Each enlarged slice is added while it is in the cache."""
+
     @staticmethod
-    def forward(ctx: Any, total: Tensor, x: Tensor, axis: _Axis) -> Tensor:
-        ctx.axis, ctx.shape, matrix = axis, x.shape, _matrix(axis, x.device, torch.float64)
+    def forward(ctx: Any, total: Tensor, x: Tensor, factor: int) -> Tensor:
+        ctx.axes = depth, height, width = [_Axis(x.shape[i], 1, factor, total.shape[i]) for i in (1, 2, 3)]
         y = new_like(total, roomy=True).copy_(total) if any(ctx.needs_input_grad) else total
-        for (row, column), weight in zip(
-            matrix.nonzero().tolist(), matrix[matrix != 0].tolist(), strict=True
+        for small, weights in zip(
+            x.unbind(1), _matrix(depth, x.device, torch.float64).T.tolist(), strict=True
         ):
-            y[:, row].add_(x[:, column], alpha=weight)
+            enlarged = _along(_along(small, 2, width), 1, height)
+            for row, weight in enumerate(weights):
+                if weight:
+                    y[:, row].add_(enlarged, alpha=weight)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        of_x = _Sparse.apply(gradient.flatten(2)[:, :, None, None], ctx.axis, True).view(ctx.shape)
+        of_x = gradient
+        for dimension, axis in enumerate(ctx.axes, start=1):
+            of_x = _along(of_x, dimension, axis, transposed=True)
         return gradient.detach(), of_x, None  # no longer a view, so autograd can add others to it in place

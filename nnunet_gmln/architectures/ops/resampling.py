@@ -25,32 +25,29 @@ from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 
 
 def upsample_nearest(x: Tensor, factor: int) -> Tensor:
-    if uses_cpu_kernels(x):
-        return channels_last(F.interpolate(channels_first(x), scale_factor=factor))
     batch, depth, height, width, channels = x.shape
-    copies = x[:, :, None, :, None, :, None].expand(-1, -1, factor, -1, factor, -1, factor, -1)
+    if uses_cpu_kernels(x) and torch.is_grad_enabled():  # the gradient of `expand` is a slow sum
+        return channels_last(F.interpolate(channels_first(x), scale_factor=factor))
+    if uses_cpu_kernels(x):  # whole lines are copied faster than single voxels
+        lines = channels_last(F.interpolate(channels_first(x), scale_factor=(1, 1, factor)))
+        copies = lines[:, :, None, :, None].expand(-1, -1, factor, -1, factor, -1, -1)
+    else:
+        copies = x[:, :, None, :, None, :, None].expand(-1, -1, factor, -1, factor, -1, factor, -1)
     return copies.reshape(batch, depth * factor, height * factor, width * factor, channels)
 
 
 def upsample(x: Tensor, factor: int, size: Sequence[int] | None = None) -> Tensor:
     """Trilinear upsampling, cropped at the far ends to `size`."""
-    size = size or [side * factor for side in x.shape[1:4]]
-    return interpolate(_upsample_slices(x, factor, size), factor, size[0]).view(len(x), *size, x.shape[-1])
+    batch, depth, height, width, channels = x.shape
+    size = size or [side * factor for side in (depth, height, width)]
+    x = interpolate(x.reshape(-1, width, 1, 1, channels), factor, size[2])
+    x = interpolate(x.view(batch * depth, height, 1, 1, -1), factor, size[1])
+    return interpolate(x.view(batch, depth, 1, 1, -1), factor, size[0]).view(batch, *size, channels)
 
 
 def add_upsampled_(total: Tensor, x: Tensor, factor: int) -> Tensor:
     """total + upsample(x), which may overwrite `total` if no gradient is wanted."""
-    if not uses_cpu_kernels(x):
-        return add_(upsample(x, factor), total)
-    slices = _upsample_slices(x, factor, total.shape[1:4])
-    return add_interpolated_(total, slices.view(*x.shape[:2], *total.shape[2:]), factor)
-
-
-def _upsample_slices(x: Tensor, factor: int, size: Sequence[int]) -> Tensor:
-    """Along H and W only: [B, D, 1, 1, H * W * C]."""
-    batch, depth, height, width, channels = x.shape
-    x = interpolate(x.reshape(-1, width, 1, 1, channels), factor, size[2])
-    return interpolate(x.view(batch * depth, height, 1, 1, -1), factor, size[1]).view(batch, depth, 1, 1, -1)
+    return add_interpolated_(total, x, factor) if uses_cpu_kernels(x) else add_(upsample(x, factor), total)
 
 
 def upsample_then_conv(x: Tensor, weight: Tensor, factor: int) -> Tensor:
