@@ -55,16 +55,9 @@ def clip_gradients(parameters: list[Any], largest_norm: float) -> Tensor:
 
 
 def build_optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "muon":
-        return Muon(
-            network,
-            rate,
-            decay,
-            momentum=recipe.muon_momentum,
-            min_side=recipe.muon_min_side,
-            gradient_norm=recipe.muon_gradient_norm,
-        )
+        return Muon(network, recipe)
+    rate, decay = recipe.learning_rate, recipe.weight_decay
     if recipe.optimizer == "sgd":
         sgd = torch.optim.SGD(
             network.parameters(), rate, momentum=0.99, weight_decay=decay, nesterov=True, fused=True
@@ -100,6 +93,7 @@ class Muon(torch.optim.Optimizer):
     """Orthogonalised Nesterov momentum for kernels as (out, rest) matrices, and AdamW for everything else.
 
     The Dice of a tiny region has a huge gradient. Clipping at a low `gradient_norm` gives each batch the same say.
+    It is done here, so that it also holds in a step that a subclass has written.
     `torch.optim.Muon` takes neither kernels nor `found_inf`, and handles one matrix at a time.
     """
 
@@ -107,16 +101,8 @@ class Muon(torch.optim.Optimizer):
     found_inf: Tensor | None = None
     precision = torch.float32  # of the Newton-Schulz iteration
 
-    def __init__(
-        self,
-        network: nn.Module,
-        rate: float,
-        weight_decay: float,
-        *,
-        momentum: float = 0.95,
-        min_side: int = 16,
-        gradient_norm: float = 0,
-    ) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
+        weight_decay = recipe.weight_decay
         owners = {
             parameter: module
             for module in network.modules()
@@ -126,7 +112,7 @@ class Muon(torch.optim.Optimizer):
         for parameter, module in owners.items():
             output_axis = int(isinstance(module, nn.ConvTranspose3d) and parameter.ndim > 1)
             outputs = parameter.shape[output_axis]
-            is_matrix = min(outputs, parameter.numel() // outputs) >= min_side
+            is_matrix = min(outputs, parameter.numel() // outputs) >= recipe.muon_min_side
             if is_matrix and getattr(module, "groups", 1) == 1:
                 by_kind[output_axis, parameter.shape, weight_decay].append(parameter)
             else:
@@ -135,7 +121,12 @@ class Muon(torch.optim.Optimizer):
             {"params": parameters, "output_axis": axis, "weight_decay": decay}
             for (axis, _, decay), parameters in by_kind.items()
         ]
-        settings = {"lr": rate, "fused": True, "muon_momentum": momentum, "gradient_norm": gradient_norm}
+        settings = {
+            "lr": recipe.learning_rate,
+            "fused": True,
+            "muon_momentum": recipe.muon_momentum,
+            "gradient_norm": recipe.muon_gradient_norm,
+        }
         super().__init__(groups, settings)
 
     @torch.no_grad()

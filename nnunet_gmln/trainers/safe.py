@@ -1,26 +1,23 @@
-"""Stock training with a checked recipe, and results that no kill or second start can destroy."""
+"""Stock training with results that no kill or second start can destroy."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from math import isfinite
 from pathlib import Path
 from statistics import median
 from time import monotonic
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from nnunet_gmln.brats.splits import stored_splits
 from nnunet_gmln.durations import duration
-from nnunet_gmln.errors import InputError, report_input_errors_plainly
+from nnunet_gmln.errors import InputError
 from nnunet_gmln.files import atomic
-from nnunet_gmln.plans_templates.networks import FROM_PLANS
-from nnunet_gmln.plans_templates.recipe import DEFAULTS_VERSION, PLANS_KEY, Recipe, training_settings
-from nnunet_gmln.plans_templates.stock_patches import read_json_as_editors_save_it
+from nnunet_gmln.plans_templates.recipe import DEFAULTS_VERSION, PLANS_KEY
 from nnunet_gmln.results import pretrained, safeguards
-from nnunet_gmln.results.basis import Basis, labels_of, setup_of
+from nnunet_gmln.results.basis import Basis, setup_of
 from nnunet_gmln.results.checkpoints import allowing_numpy_numbers
 from nnunet_gmln.results.fold import LATEST_CHECKPOINT, Fold
 from nnunet_gmln.results.folder import RunFolder
@@ -28,111 +25,27 @@ from nnunet_gmln.results.loading import load_model
 from nnunet_gmln.results.training_data import TrainingData
 from nnunet_gmln.runtime.hardware import device_name, peak_memory
 from nnunet_gmln.trainers import pretrained_option
+from nnunet_gmln.trainers.configured import ConfiguredTrainer
 from nnunet_gmln.trainers.progress import Progress
-from nnunet_gmln.trainers.subclassing import TrainerType, overrides
 
-_DEFAULT_DEVICE = torch.device("cuda")
 _RECENT_EPOCHS = 10
-# nnU-Net's own attributes stay in charge, so that subclasses can set them as usual.
-_ATTRIBUTES = {
-    "epochs": "num_epochs",
-    "steps_per_epoch": "num_iterations_per_epoch",
-    "validation_steps": "num_val_iterations_per_epoch",
-    "learning_rate": "initial_lr",
-    "weight_decay": "weight_decay",
-}
-_OF_THE_OPTIMISER = ("learning_rate", "weight_decay")
 
 
-class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
-    """A setting comes from the plans or the trainer's name, else from a subclass, else from `default_recipe`."""
-
-    network_name: ClassVar[str] = FROM_PLANS
-    recipe_name: ClassVar[str] = "stock nnU-Net's"
-    default_recipe: ClassVar[Recipe] = Recipe()
-    epochs_in_name: ClassVar[int | None] = None
-    usable_settings: ClassVar[frozenset[str]] = frozenset(
-        {"epochs", "steps_per_epoch", "validation_steps", "seed"}
-    )
+class SafeTrainer(ConfiguredTrainer):
     seconds_between_saves: float = 120
     _defaults_version = DEFAULTS_VERSION
-
-    num_epochs: int
-    num_iterations_per_epoch: Any
-    num_val_iterations_per_epoch: Any
-
-    def __init__(
-        self,
-        plans: dict[str, Any],
-        configuration: str,
-        fold: int | str,
-        dataset_json: dict[str, Any],
-        device: torch.device = _DEFAULT_DEVICE,
-    ) -> None:
-        report_input_errors_plainly()
-        read_json_as_editors_save_it()
-        self.check_usable(plans, configuration, device)
-        labels_of(dataset_json)  # refuses what nnU-Net would crash on
-        self._given, self._planned = self._given_settings(plans), self.recipe_for(plans)
-        self.recipe = self._planned
-        plans.setdefault("continue_training", False)
-        super().__init__(plans, configuration, fold, dataset_json, device)
-        self._overrides = overrides(type(self))
-        # An optimiser of a subclass finds stock's rate and decay, not Muon's.
-        left = _OF_THE_OPTIMISER if "configure_optimizers" in self._overrides else ()
-        self._left_as_stocks = {
-            key: getattr(self, _ATTRIBUTES[key]) for key in left if key not in self._given
-        }
-        for key in _ATTRIBUTES.keys() - self._left_as_stocks.keys():
-            setattr(self, _ATTRIBUTES[key], getattr(self.recipe, key))
-        self._recipes_optimiser: tuple[Any, Any] = (None, None)
-        self._pretrained: dict[str, Any] | None = None
-        self._resumed = self._keeps_its_rates = False
-        self._last_save = monotonic()
-        self._progress = Progress()
+    _pretrained: dict[str, Any] | None = None
+    _resumed = _keeps_its_rates = False
 
     def after_construction(self) -> None:
-        """Runs when every subclass's `__init__` has."""
-        for key in self._given.keys() & _ATTRIBUTES.keys():
-            if (own := getattr(self, _ATTRIBUTES[key])) != self._given[key]:
-                self.print_to_log_file(
-                    f"The plans set {key}={self._given[key]}, in place of the trainer's {own}."
-                )
-                setattr(self, _ATTRIBUTES[key], self._given[key])
+        super().after_construction()
+        self._last_save = monotonic()
         # Some variants replace `load_checkpoint` without calling the one behind them.
         self.load_checkpoint: Callable[[Any], None] = partial(self._resume, self.load_checkpoint)
 
-    @classmethod
-    def check_usable(cls, plans: dict[str, Any], configuration: str, device: torch.device) -> None:
-        if configuration not in plans["configurations"]:
-            known = ", ".join(plans["configurations"])
-            raise InputError(f"{plans['plans_name']} has no configuration {configuration}, only: {known}.")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise InputError("PyTorch finds no GPU. Add `-device cpu` to train on the CPU.")
-
-    @classmethod
-    def network_without_trainer(cls) -> str | None:
-        """What a model of this trainer names as its network; None if it takes the trainer's code to build it."""
-        return None if "build_network_architecture" in overrides(cls) else cls.network_name
-
-    @classmethod
-    def recipe_for(cls, plans: dict[str, Any]) -> Recipe:
-        """The trainer's defaults, changed by the plans' settings and by the epochs in the trainer's name."""
-        settings, defaults = cls._given_settings(plans), cls.default_recipe
-        return defaults.with_defaults_for(settings.get("optimizer", defaults.optimizer)).updated(settings)
-
-    @classmethod
-    def _given_settings(cls, plans: dict[str, Any]) -> dict[str, Any]:
-        settings = training_settings(plans)
-        for key in settings.keys() - cls.usable_settings:
-            raise InputError(
-                f"{plans['plans_name']} sets {key}, which {cls.__name__} leaves as nnU-Net has it."
-            )
-        if cls.epochs_in_name and settings.setdefault("epochs", cls.epochs_in_name) != cls.epochs_in_name:
-            raise InputError(
-                f"{plans['plans_name']} sets epochs={settings['epochs']}, unlike {cls.__name__}."
-            )
-        return settings
+    @cached_property
+    def _progress(self) -> Progress:
+        return Progress()
 
     @property
     def _fold(self) -> Fold:
@@ -170,55 +83,6 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
 
     def build_parts(self) -> None:
         super().initialize()
-
-    def configure_optimizers(self) -> tuple[Any, Any]:
-        # The subclass wants the recipe's optimiser after all.
-        for key, stocks in self._left_as_stocks.items():
-            if getattr(self, _ATTRIBUTES[key]) is stocks:
-                setattr(self, _ATTRIBUTES[key], getattr(self._planned, key))
-        self._follow_attributes()
-        self._recipes_optimiser = self.optimiser_and_schedule()
-        return self._recipes_optimiser
-
-    def optimiser_and_schedule(self) -> tuple[Any, Any]:
-        return super().configure_optimizers()
-
-    def _follow_attributes(self) -> Recipe:
-        self.recipe = self.recipe.updated({key: getattr(self, name) for key, name in _ATTRIBUTES.items()})
-        return self.recipe
-
-    def _count_steps_per_epoch(self) -> None:
-        if "dataset" in (self.num_iterations_per_epoch, self.num_val_iterations_per_epoch):
-            training, validation = (
-                -(-len(cases) // self.configuration_manager.batch_size) for cases in self.do_split()
-            )
-            if self.num_iterations_per_epoch == "dataset":
-                self.num_iterations_per_epoch = training
-            if self.num_val_iterations_per_epoch == "dataset":
-                self.num_val_iterations_per_epoch = validation
-
-    def settle_recipe(self) -> None:
-        """For defaults that depend on the run, whose parts and origin are known by now."""
-
-    def settings_as_run(self) -> dict[str, Any]:
-        """The recipe, with "own" or the optimiser's class wherever a subclass has its own way."""
-        settings = self._follow_attributes().model_dump()
-        if self.optimizer is not self._recipes_optimiser[0]:
-            defaults = self.optimizer.defaults
-            settings["optimizer"] = type(self.optimizer).__name__
-            settings |= {
-                "learning_rate": float(defaults["lr"]),
-                "weight_decay": defaults.get("weight_decay", 0),
-            }
-        if (
-            self.lr_scheduler is not self._recipes_optimiser[1]
-            or self.optimizer is not self._recipes_optimiser[0]
-        ):
-            settings |= {"schedule": "own", "warmup_fraction": None}
-        if any("transforms" in name or name.startswith("configure_rotation") for name in self._overrides):
-            settings["augmentation"] = "own"
-        uses_muon = settings["optimizer"] == "muon"
-        return {key: value for key, value in settings.items() if uses_muon or not key.startswith("muon_")}
 
     def _start_from(self, path: Path, fingerprint: str | None = None) -> None:
         model = load_model(path)
@@ -283,8 +147,7 @@ class SafeTrainer(nnUNetTrainer, metaclass=TrainerType):
         saved = self._fold.recipe()
         self._keeps_its_rates = saved.get("format") == 1 or saved.get("keeps_its_rates", False)
         if self._keeps_its_rates:  # under format 1, an optimiser did not bring its own
-            for key in set(_OF_THE_OPTIMISER) - self._given.keys():
-                setattr(self, _ATTRIBUTES[key], saved["settings"][key])
+            self._keep_rate_and_decay(saved["settings"])
         if not self.was_initialized:
             self.initialize()
         safeguards.check_resumable(self._fold, self._current_basis())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+from nnunetv2.training.loss.deep_supervision import DeepSupervisionWrapper
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures.base import Decoder, SegmentationNetwork
@@ -32,6 +32,7 @@ def all_heads(network: Any) -> Iterator[None]:
 
 def loss_over_heads(loss: Callable[..., Tensor], outputs: Sequence[Tensor], target: Tensor) -> Tensor:
     """Deep supervision with any loss that takes one head's logits."""
-    losses = [loss(logits.float(), shrink(target, logits.shape[2:])) for logits in outputs]
-    weights = head_weights(len(outputs), trains_last_head=True)
-    return torch.stack([weight * one for weight, one in zip(weights, losses, strict=True)]).sum()
+    weighted = DeepSupervisionWrapper(loss, head_weights(len(outputs), trains_last_head=True))
+    return weighted(
+        [logits.float() for logits in outputs], [shrink(target, logits.shape[2:]) for logits in outputs]
+    )

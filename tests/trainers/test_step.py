@@ -63,7 +63,7 @@ def test_muon_is_torchs_muon_for_kernels_and_adamw_for_the_rest(momentum):
     others = [network[3].weight, network[4].weight, network[0].bias]
     copies, start = deepcopy(others), deepcopy(matrices)
     rivals = [
-        Muon(network, 0.01, 0.05, momentum=momentum),
+        Muon(network, Recipe(learning_rate=0.01, weight_decay=0.05, muon_momentum=momentum)),
         torch.optim.Muon(
             matrices, 0.01, weight_decay=0.05, momentum=momentum, adjust_lr_fn="match_rms_adamw"
         ),
