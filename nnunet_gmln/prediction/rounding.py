@@ -4,15 +4,16 @@ A case is the mean of rounds: one fold and one batch of mirrors over all tiles. 
 adds its share of the error, so a case whose regions are delicate gets fewer such rounds, or none.
 """
 
-from math import hypot
+from math import hypot, inf
 
 import torch
 from torch import Tensor
 
-_LARGEST_DICE_LOSS = 0.005
-# In units of the type's epsilon. Near a decision, our networks' logits move by 1 to 3, and in some cases by 4.
+_LARGEST_DICE_LOSS, _LARGEST_RISK = 0.005, 0.02
+# In units of the type's epsilon. Near a decision, half of our networks' logits move by under 2, and a few by 30.
 _REACH, _REACH_PER_TYPICAL_LOGIT = 6, 0.25
 _FORECAST_WIDTH, _FORECAST_DRIFT, _FORECAST_DEVIATIONS = 16, 1.25, 3
+_FAR = 30  # reaches. Further out, the exponential underflows, which is slow
 
 
 class Rounds:
@@ -44,31 +45,38 @@ class Rounds:
             return True
         epsilons = self._epsilons.copy()
         epsilons[fold] += torch.finfo(torch.bfloat16 if dtype == torch.float32 else dtype).eps
-        near, allowed = self._undecided([_FORECAST_WIDTH * epsilon for epsilon in epsilons])
-        expected = near * _FORECAST_DRIFT / _FORECAST_WIDTH
-        return bool((expected + _FORECAST_DEVIATIONS * expected.sqrt() <= allowed).all())
+        distances, sizes = self._distances(epsilons)
+        near = (distances < _FORECAST_WIDTH).sum(1) * _FORECAST_DRIFT / _FORECAST_WIDTH
+        return not _is_risky((near + _FORECAST_DEVIATIONS * near.sqrt()) / 2, sizes)
 
     def is_too_close_to_call(self) -> bool:
-        return any(self._epsilons) and bool(torch.gt(*self._undecided(self._epsilons)).any())
+        """A voxel's chance of being on the wrong side is a half at the decision, and falls exponentially."""
+        if not any(self._epsilons):
+            return False
+        distances, sizes = self._distances(self._epsilons)
+        return _is_risky(distances.clamp_(max=_FAR).neg_().exp_().sum(1) / 2, sizes)
 
     def forget_half_precision(self, rounds: int) -> None:
         del self._sums[False]
         self._added -= rounds
         self._epsilons = [0.0] * len(self._epsilons)
 
-    def _undecided(self, epsilons: list[float]) -> tuple[Tensor, Tensor]:
-        """For each region, the voxels within the error's reach of a decision, and how many may be.
+    def _distances(self, epsilons: list[float]) -> tuple[Tensor, Tensor]:
+        """For each region, how far each voxel is from a decision in units of the error's reach, and its size.
 
-        A fold's rounded weights move its mirrors, and neighbouring voxels, the same way, so half of those
-        voxels may change sides. The errors of different folds are independent.
+        A fold's rounded weights move its mirrors the same way. The errors of different folds are independent.
         """
         logits = self.mean().flatten(1)[:, self._inside.flatten()]
         scale = (_REACH_PER_TYPICAL_LOGIT * logits.abs().mean()).clamp(min=_REACH)
         reach = scale * hypot(*epsilons) / self._count
         if self._has_regions:
-            sizes, undecided = (logits > 0).sum(1), (logits.abs() < reach).sum(1)
-        else:
-            values, labels = logits.topk(2, 0)
-            close = labels[:, values[0] - values[1] < reach].flatten()
-            sizes, undecided = (voxels.bincount(minlength=len(logits)) for voxels in (labels[0], close))
-        return undecided, 4 * _LARGEST_DICE_LOSS * sizes
+            return logits.abs().div_(reach), (logits > 0).sum(1)
+        values, labels = logits.topk(2, 0)
+        leads = ((values[0] - values[1]) / reach).expand(2, -1)
+        return logits.fill_(inf).scatter_(0, labels, leads), labels[0].bincount(minlength=len(logits))
+
+
+def _is_risky(expected_changes: Tensor, sizes: Tensor) -> bool:
+    """By a Poisson count of the voxels that change sides. In a small or an empty region, one is too many."""
+    too_many = (2 * _LARGEST_DICE_LOSS * sizes).floor() + 1
+    return bool((torch.special.gammainc(too_many, expected_changes) > _LARGEST_RISK).any())

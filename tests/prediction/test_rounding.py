@@ -60,6 +60,16 @@ def test_undecided_voxels_count_against_the_size_of_their_region(has_regions):
     assert not (is_close(25, 1, torch.float16) or is_close(25, 1, SINGLE))
 
 
+@pytest.mark.parametrize(
+    ("size", "undecided", "logit"), [(0, 1, 0.048), (0, 1, 0.1), (142, 2, 0.019), (88, 1, 0.025)]
+)
+def test_a_small_region_cannot_count_on_errors_that_are_small_or_cancel(size, undecided, logit):
+    logits = logits_of(size, undecided, logit)
+    rounds = Rounds(1, 1, logits[0] != 0, has_regions=True)
+    rounds.add(logits, 0, HALF)
+    assert rounds.is_too_close_to_call()
+
+
 def test_a_clear_case_stays_in_half_precision():
     assert run(logits_of(1000))[1] == [HALF] * 5
 
