@@ -184,6 +184,10 @@ def bottleneck(m, x):
     return F.relu(x + unit(unit(unit(x, m.layers[0], relu=True), m.layers[1], 3, relu=True), m.layers[2]))
 
 
+def dense_block(m, x):
+    return F.relu(x + unit(x, m.layers, 3))
+
+
 def down(m, x, fusion):
     for layer in m[:-1]:
         x = unit(x, layer, 3, stride=2, relu=fusion == "plain", depthwise=fusion != "plain")
@@ -231,6 +235,8 @@ def hmnet(
             for m in stage.blocks:
                 if block == "lcc":
                     branches = lcc(m, branches)
+                elif block == "dense":
+                    branches[:3] = map(dense_block, m.branches, branches[:3])
                 else:
                     branches = list(
                         map(shuffle_block if block == "shuffle" else bottleneck, m.branches, branches)

@@ -17,6 +17,7 @@ ABLATIONS = [
     (GMLN, {"graph_interaction": False, "refined_upsampling": False}),
     (HMNet, {"block": "bottleneck", "fusion": "plain", "blocks_per_stage": 2, "skip": False}),
     (HMNet, {"block": "shuffle", "fusion": "separable", "stem_stride": 4}),
+    (HMNet, {"block": "dense"}),
     (GMLN, {"widths": (64, 32, 96, 64), "depths": (1, 3, 1, 1)}),
     (HMNet, {"widths": (48, 16, 80, 96), "blocks_per_stage": (2, 1, 1, 2)}),
 ]

@@ -1,4 +1,4 @@
-"""The blocks that LCC is compared with (tables 6-8). They treat each branch by itself."""
+"""The blocks that LCC is compared with (tables 6-8), and ours. They treat each branch by itself."""
 
 from collections.abc import Callable, Sequence
 
@@ -39,10 +39,26 @@ class ShuffleBlock(nn.Module):
         return ops.interleave(kept, self.layers(active))
 
 
-class EachBranch(nn.Module):
-    def __init__(self, block: Callable[[int], nn.Module], widths: Sequence[int]) -> None:
+class DenseBlock(nn.Module):
+    """One dense 3^3 convolution and a shortcut. It has more arithmetic than LCC, but fewer passes over memory."""
+
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.branches = nn.ModuleList(block(width) for width in widths)
+        self.layers = dense_unit(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + self.layers(x)).relu_()
+
+
+class EachBranch(nn.Module):
+    """A block for each branch, or for the `finest` few."""
+
+    def __init__(
+        self, block: Callable[[int], nn.Module], widths: Sequence[int], *, finest: int | None = None
+    ) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(block(width) for width in widths[:finest])
 
     def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
-        return [block(x) for block, x in zip(self.branches, branches, strict=True)]
+        changed = [block(x) for block, x in zip(self.branches, branches, strict=False)]
+        return [*changed, *branches[len(changed) :]]

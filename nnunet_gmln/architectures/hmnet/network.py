@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.base import Decoder, FourSizes, SegmentationNetwork, check_sizes
-from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, EachBranch, ShuffleBlock
+from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, DenseBlock, EachBranch, ShuffleBlock
 from nnunet_gmln.architectures.hmnet.channel_weighting import ConditionalChannelWeighting
 from nnunet_gmln.architectures.hmnet.fusion import FusionKind, MultiResolutionFusion, downsampling
 from nnunet_gmln.architectures.hmnet.units import dense_unit
@@ -16,7 +16,7 @@ from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv
 from nnunet_gmln.architectures.registry import register_network
 from nnunet_gmln.errors import InputError
 
-BlockKind = Literal["lcc", "shuffle", "bottleneck"]
+BlockKind = Literal["lcc", "shuffle", "bottleneck", "dense"]
 
 _WIDTH_MULTIPLE = 16  # half of a branch has a norm of 8 groups
 _BRANCHES_PER_STAGE = (2, 3, 4, 4)
@@ -24,6 +24,7 @@ _BLOCKS: dict[BlockKind, Callable[[Sequence[int]], nn.Module]] = {
     "lcc": ConditionalChannelWeighting,
     "shuffle": partial(EachBranch, ShuffleBlock),
     "bottleneck": partial(EachBranch, Bottleneck),
+    "dense": partial(EachBranch, DenseBlock, finest=3),  # the fourth's would more than double the weights
 }
 
 
@@ -115,7 +116,7 @@ class HMNet(SegmentationNetwork):
         deep_supervision: Return a list with every head's logits.
         auxiliary_heads: Add heads at the sizes of the two finest branches.
         widths: Of the four branches, in multiples of 16.
-        block: "lcc", ShuffleNet V2's "shuffle", or HRNet's "bottleneck".
+        block: "lcc", ShuffleNet V2's "shuffle", HRNet's "bottleneck", or "dense", which is not in the paper.
         blocks_per_stage: Blocks before each fusion: one number, or one for each of the four stages.
         fusion: "lmrf"; HRNet's "plain"; or "separable", which is plain upwards and LMRF downwards.
         skip: Add the stem's full-resolution features before the last convolution.
