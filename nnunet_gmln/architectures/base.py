@@ -115,7 +115,7 @@ class SegmentationNetwork(AbstractDynamicNetworkArchitectures):
     def _logits(self, x: Tensor) -> list[Tensor]:
         size = x.shape[2:]
         padding = [amount for side in reversed(size) for amount in (0, -side % self.size_multiple)]
-        heads = self.decoder(self.encoder(ops.channels_last(F.pad(x, padding))))
+        heads = self.decoder(self.encoder(ops.channels_last(F.pad(x, padding) if any(padding) else x)))
         logits = []
         for head, stride in zip(heads, self.decoder.output_strides, strict=False):
             depth, height, width = (

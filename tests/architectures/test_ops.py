@@ -9,7 +9,6 @@ from torch import nn
 
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.layers import Conv, Pointwise
-from nnunet_gmln.architectures.ops import convolution
 from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -148,13 +147,21 @@ def test_add_upsampled(form, factor):
 @pytest.mark.parametrize("thickness", [1, 2, 6])
 def test_a_head_is_the_same_slab_by_slab(monkeypatch, thickness):
     x, weight, bias = random((2, 6, 4, 8, 20), (3, 20, 3, 3, 3), (3,))
-    monkeypatch.setattr(
-        convolution, "_CACHE_BYTES", -(-thickness * x[:, 0].nbytes // torch.get_num_threads())
-    )
+    monkeypatch.setattr(ops.memory, "_CACHE_BYTES", -(-thickness * x[:, 0].nbytes // torch.get_num_threads()))
     with torch.no_grad():
         actual = ops.narrow_conv(x.cpu(), weight.cpu(), bias.cpu())
         expected = F.conv3d(ops.channels_first(x.cpu()), weight.cpu(), bias.cpu(), padding=1)
     torch.testing.assert_close(ops.channels_first(actual), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_rectified_sum_spares_the_kept_term(monkeypatch, with_gradient):
+    monkeypatch.setattr(ops.memory, "_CACHE_BYTES", 1)
+    kept, *others = (x.detach() for x in random(*[(2, 3, 4, 5, 6)] * 5))
+    before, expected = kept.clone(), sum(others, kept).relu()
+    with torch.set_grad_enabled(with_gradient):
+        actual = ops.rectified_sum_(kept, others[:2], [x.chunk(2, -1) for x in others[2:]])
+    torch.testing.assert_close([actual, kept], [expected, before])
 
 
 @pytest.mark.parametrize("form", ["cpu", "gpu"])

@@ -1,10 +1,8 @@
 """The exchange between resolutions: LMRF (section 2.3, table 3) and the fusions it is compared with."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
@@ -63,9 +61,5 @@ class MultiResolutionFusion(nn.Module):
         fused = []
         for target, paths in enumerate(self.paths):
             terms = [path(x) for path, x in zip(paths.children(), branches, strict=True)]
-            finer, own, coarser = terms[:target], terms[target], terms[target + 1 :]
-            if coarser:
-                add = torch.add if torch.is_grad_enabled() else ops.add_  # a gradient needs the first part
-                finer.append(torch.cat([reduce(add, parts) for parts in zip(*coarser, strict=True)], -1))
-            fused.append(reduce(ops.add_, [*finer, own]).relu_())
+            fused.append(ops.rectified_sum_(terms[target], terms[:target], terms[target + 1 :]))
         return fused

@@ -22,6 +22,7 @@ from nnunet_gmln.architectures.ops.resampling import (
     upsample_nearest,
     upsample_then_conv,
 )
+from nnunet_gmln.architectures.ops.summing import rectified_sum_
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "once_per_weights",
     "pointwise",
     "recomputed",
+    "rectified_sum_",
     "transposed_conv",
     "unpack",
     "upsample",

@@ -19,13 +19,13 @@ from nnunet_gmln.architectures.ops.layout import (
     pack,
     unpack,
 )
+from nnunet_gmln.architectures.ops.memory import slabs
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 
 Sides = int | tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu"]
 
 _FEW_CHANNELS = 4
-_CACHE_BYTES = 2**21  # of one core
 
 
 @once_per_weights
@@ -110,15 +110,15 @@ def _conv_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     That takes half the arithmetic of a block. In half precision, rounding the parts would cost too many digits.
     """
     batch, depth, height, width, _ = x.shape
-    rows, y = _rows_as_outputs(weight), x.new_zeros(batch, depth + 2, height, width, len(weight))
-    thickness = max(1, torch.get_num_threads() * _CACHE_BYTES // x[:, 0].nbytes)
-    for start in range(0, depth, thickness):
-        above, level, below = conv(x[:, start : start + thickness], rows, padding=(0, 0, 1)).chunk(3, -1)
+    line = (x.new_zeros(len(weight)) if bias is None else bias).repeat(width, 1)
+    rows, y = _rows_as_outputs(weight), line.repeat(batch, depth + 2, height, 1, 1)
+    for slab in slabs(x):
+        above, level, below = conv(x[slab], rows, padding=(0, 0, 1)).chunk(3, -1)
         level[:, :, 1:].add_(above[:, :, :-1])
         level[:, :, :-1].add_(below[:, :, 1:])
         for tap, part in enumerate(level.chunk(3, -1)):
-            y.narrow(1, start + 2 - tap, part.shape[1]).add_(part)
-    return y[:, 1:-1] if bias is None else y[:, 1:-1] + bias
+            y.narrow(1, 2 - tap, depth)[slab].add_(part)
+    return y[:, 1:-1]
 
 
 @once_per_weights

@@ -12,6 +12,7 @@ from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
 
 _LARGE_BYTES, _ALIGNMENT = 2**22, 64
 _LARGE_BATCH = 2**21  # voxels
+_CACHE_BYTES = 2**21  # of one core
 
 Result = TypeVar("Result")
 
@@ -22,6 +23,12 @@ def recomputed(layers: Callable[[], Result], x: Tensor) -> Result:
     if is_short and torch.is_grad_enabled():
         return checkpoint(layers, use_reentrant=False, preserve_rng_state=False)
     return layers()
+
+
+def slabs(x: Tensor) -> list[tuple[slice, slice]]:
+    """Indices that cut [B, D, ...] along D into pieces that stay in the cores' caches."""
+    thickness = max(1, torch.get_num_threads() * _CACHE_BYTES // x[:, 0].nbytes)
+    return [(slice(None), slice(start, start + thickness)) for start in range(0, x.shape[1], thickness)]
 
 
 def new_like(x: Tensor, *, roomy: bool = False) -> Tensor:
