@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.prediction.presets import Preset
-from nnunet_gmln.prediction.rounding import Rounds
+from nnunet_gmln.prediction.rounding import FP32_TAKES_OVER, Rounds
 from nnunet_gmln.prediction.tiles import TiledCase, Tiling
 from nnunet_gmln.results.model import Model
 from nnunet_gmln.runtime.choice import Report
@@ -116,9 +116,7 @@ class Ensemble:
         return EnsembleOutput(rounds.mean().cpu(), _pooled_dice(votes, len(self._networks)))
 
     def _exactly(self) -> AbstractContextManager[None]:
-        return self._inference.in_single_precision(
-            "Where half precision could change a mask, fp32 takes over."
-        )
+        return self._inference.in_single_precision(FP32_TAKES_OVER)
 
     def _batch_size(self) -> int:
         """A power of two, so that all batches of mirrors are alike."""

@@ -9,6 +9,8 @@ from math import hypot, inf
 import torch
 from torch import Tensor
 
+FP32_TAKES_OVER = "Where half precision could change a mask, fp32 takes over."
+
 _LARGEST_DICE_LOSS, _LARGEST_RISK = 0.005, 0.02
 # In units of the type's epsilon. Near a decision, half of our networks' logits move by under 2, and a few by 30.
 _REACH, _REACH_PER_TYPICAL_LOGIT = 6, 0.25

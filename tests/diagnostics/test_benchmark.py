@@ -1,6 +1,7 @@
 """That the measuring commands run and report. How fast anything is, is no matter for a test."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -8,9 +9,12 @@ from typer.testing import CliRunner
 
 from nnunet_gmln.cli.main import app
 from nnunet_gmln.diagnostics import demo, trial_table
+from nnunet_gmln.diagnostics.benchmark import prediction
 from nnunet_gmln.diagnostics.benchmark.table import table_rows
 from nnunet_gmln.diagnostics.demo import run_demo
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.prediction.rounding import FP32_TAKES_OVER
+from nnunet_gmln.results.folder import RunFolder
 
 
 def test_benchmark_writes_figures_with_the_machine(scratch_lab, tmp_path, monkeypatch):
@@ -29,6 +33,30 @@ def test_benchmark_writes_figures_with_the_machine(scratch_lab, tmp_path, monkey
     assert [len(contender.pop("paths")) for contender in figures["results"].values()] == [0, 2]
     assert all(value > 0 for contender in figures["results"].values() for value in contender.values())
     assert figures["machine"]["versions"]["torch"] and not (tmp_path / "results").exists()
+
+
+def test_only_masks_count_as_predicted_cases(tmp_path, monkeypatch):
+    def run(*command, environment):
+        command[-1].mkdir()
+        for name, seconds in {
+            "a.nii.gz": 10,
+            "b.nii.gz": 16,
+            "colours_slicer.ctbl": 17,
+            "plans.json": 1,
+        }.items():
+            (command[-1] / name).touch()
+            os.utime(command[-1] / name, (seconds, seconds))
+        return FP32_TAKES_OVER if command[0] == "nnunet-gmln" else ""
+
+    folder = RunFolder.of(tmp_path, "nnUNetTrainerHMNet", "nnUNetPlans", "3d_fullres")
+    folder.fold("all").path.mkdir(parents=True)
+    (folder.path / "dataset.json").write_text('{"file_ending": ".nii.gz"}')
+    monkeypatch.setattr(prediction, "run", run)
+    figures, remarks = prediction.time_prediction(
+        folder, tmp_path, device="cpu", folds=1, mirroring=False, ours_too=True, environment={}
+    )
+    assert figures["stock_predict_case_seconds"] == figures["our_predict_case_seconds"] == 6
+    assert len(remarks) == 1 and "used fp32 too" in remarks[0]
 
 
 def test_both_commands_are_compared_with_stocks_prediction():

@@ -6,6 +6,7 @@ from pathlib import Path
 from time import time
 
 from nnunet_gmln.diagnostics.commands import run
+from nnunet_gmln.prediction.rounding import FP32_TAKES_OVER
 from nnunet_gmln.results.fold import BEST_CHECKPOINT
 from nnunet_gmln.results.folder import RunFolder
 
@@ -19,8 +20,8 @@ def time_prediction(
     mirroring: bool,
     ours_too: bool,
     environment: Mapping[str, str],
-) -> dict[str, float]:
-    """`folder` has the fold "all", which is copied: the time does not depend on the weights."""
+) -> tuple[dict[str, float], list[str]]:
+    """The figures, and what else they depend on. `folder` has the fold "all", which is copied."""
     for fold in range(folds):
         shutil.copytree(
             folder.fold("all").path, folder.fold(fold).path, ignore=shutil.ignore_patterns(BEST_CHECKPOINT)
@@ -38,17 +39,19 @@ def time_prediction(
         model,
         images,
     ]
-    figures = {}
+    figures, remarks = {}, []
     for name, command in {"stock_predict": stock, **({"our_predict": ours} if ours_too else {})}.items():
         launched = time()
-        run(*command, model / name, environment=environment)
+        output = run(*command, model / name, environment=environment)
         finished = time()
-        written = sorted(path.stat().st_mtime for path in (model / name).iterdir() if not _is_side_file(path))
+        written = sorted(
+            mask.stat().st_mtime for mask in (model / name).glob(f"*{folder.dataset_json['file_ending']}")
+        )
         figures[f"{name}_command_seconds"] = finished - launched
         figures[f"{name}_first_case_seconds"] = written[0] - launched
         figures[f"{name}_case_seconds"] = (written[-1] - written[0]) / (len(written) - 1)
-    return figures
-
-
-def _is_side_file(path: Path) -> bool:
-    return path.is_dir() or path.suffix in (".json", ".csv")
+        if FP32_TAKES_OVER in output:
+            remarks.append(
+                "nnunet-gmln predict used fp32 too, as this barely trained model's masks are close calls."
+            )
+    return figures, remarks

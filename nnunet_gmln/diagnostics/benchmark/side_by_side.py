@@ -96,7 +96,7 @@ def benchmark(setup: Setup, report: Callable[[str], object]) -> dict[str, Any]:
             )
             results[trainer] = read_json(scratch / "figures.json")
             if setup.cases:
-                results[trainer] |= time_prediction(
+                figures, remarks = time_prediction(
                     RunFolder.of(
                         Path(environment["nnUNet_results"], dataset),
                         trainer,
@@ -110,6 +110,8 @@ def benchmark(setup: Setup, report: Callable[[str], object]) -> dict[str, Any]:
                     ours_too=trainer != BASELINE,
                     environment=cold,
                 )
+                results[trainer] |= figures
+                results[trainer]["paths"] += remarks
     configuration = plans["configurations"]["3d_fullres"]
     return {
         "format": RESULT_FORMAT,
