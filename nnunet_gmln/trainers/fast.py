@@ -90,16 +90,19 @@ class FastTrainer(PartsTrainer):
         self.on_train_epoch_start()
         recorded: list[dict[str, Any]] = []
         pending: list[dict[str, Any]] = []
-        began = monotonic()
+        began, untimed = monotonic(), 0
         while len(self._progress.epoch_losses) + len(pending) < self.num_iterations_per_epoch:
             if pending and self.save_is_due() and self.local_rank == 0:
                 recorded += self._record(pending, ends_the_epoch=False)
-                self._save_within_epoch((monotonic() - began) / len(pending))
-                pending, began = [], monotonic()
+                timed = len(pending) - untimed
+                self._save_within_epoch((monotonic() - began) / timed if timed else None)
+                pending, began, untimed = [], monotonic(), 0
             if isinstance(self.lr_scheduler, Schedule):
                 self.lr_scheduler.set_step(self._step_index() + len(pending))
             pending.append(self.train_step(self._training_batch(self._step_index() + len(pending))))
             self._after_a_step()
+            if self._steps_since_start == 1:  # it includes the trial
+                began, untimed = monotonic(), 1
         self.on_train_epoch_end(recorded + self._record(pending, ends_the_epoch=True))
         self._progress.epoch_losses = []
 
@@ -220,11 +223,14 @@ class FastTrainer(PartsTrainer):
         finally:
             inference.detach(self.network)
 
-    def _save_within_epoch(self, seconds_per_step: float) -> None:
+    def _save_within_epoch(self, seconds_per_step: float | None) -> None:
+        left = (
+            seconds_per_step
+            and f" About {duration(seconds_per_step * self.steps_to_come())} of training left."
+        )
         self.print_to_log_file(
             f"Step {len(self._progress.epoch_losses)} of {self.num_iterations_per_epoch}: train_loss "
-            f"{self._progress.epoch_loss:.4f}. "
-            f"About {duration(seconds_per_step * self.steps_to_come())} of training left."
+            f"{self._progress.epoch_loss:.4f}.{left or ''}"
         )
         self.current_epoch -= 1  # a checkpoint names the epoch after the current one as the next to run
         self.save_checkpoint(str(self._fold.path / LATEST_CHECKPOINT))

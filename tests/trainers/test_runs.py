@@ -116,6 +116,20 @@ def test_a_run_resumed_within_an_epoch_ends_with_the_same_weights(scratch_lab):
     assert resumed.logger.get_value("train_losses", None) == whole.logger.get_value("train_losses", None)
 
 
+def test_the_time_left_does_not_multiply_the_trial(scratch_lab, monkeypatch):
+    run, clock, paces = scratch_lab.trainer(plans=scratch_lab.plans(epochs=1, steps_per_epoch=3)), [0], []
+    step = run.train_step
+
+    def timed_step(batch):
+        clock[0] += 2 if clock[0] else 100
+        return step(batch)
+
+    monkeypatch.setattr("nnunet_gmln.trainers.fast.monotonic", lambda: clock[0])
+    run.train_step, run.save_is_due, run._save_within_epoch = timed_step, lambda: clock[0] > 100, paces.append
+    trained(run)
+    assert paces == [2]
+
+
 KILLED_WHILE_SAVING = """
 import os, signal, sys, torch
 from nnunetv2.run.run_training import run_training_entry
