@@ -39,7 +39,7 @@ def test_the_planners_own_patch_gives_the_planners_network(lab):
         ({"settings": {"epoch": 3}}, "Unknown setting 'epoch'"),
         ({"settings": {"epochs": 0}}, "epochs cannot be 0"),
         ({"settings": {"learning_rate": "nan"}}, "learning_rate"),
-        ({"settings": {"block": "dense"}}, "block cannot be"),
+        ({"settings": {"block": "sparse"}}, "block cannot be"),
         ({"settings": {"blocks_per_stage": 0}}, "at least 1"),
         ({"settings": {"widths": [32, 64, 128, 250]}}, "multiples of 16"),
         ({"name": "a__b"}, "cannot name plans"),
