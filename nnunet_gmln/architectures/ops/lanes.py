@@ -17,10 +17,8 @@ from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_
 from nnunet_gmln.architectures.ops.folding import identity
 from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
 from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack, unpack
-from nnunet_gmln.architectures.ops.memory import new_like
+from nnunet_gmln.architectures.ops.memory import new_like, slabs
 from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
-
-_SLAB_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -146,11 +144,10 @@ def _mix_by_slice(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -
 def _mix_by_onednn(volumes: Sequence[Tensor], weights: Tensor, offsets: Tensor) -> Tensor:
     """Slab by slab, so that the sum stays in the cache."""
     mixed = new_like(volumes[0][..., :1].expand(-1, -1, -1, -1, offsets.shape[1]))
-    depth = max(1, _SLAB_BYTES // mixed[0, 0].nbytes)
     for sample, offset in enumerate(offsets):
         kernel, *other_kernels = weights[:, sample, ..., None, None, None]
-        slabs = (volume[sample, None].split(depth, 1) for volume in (mixed, *volumes))
-        for result, first, *others in zip(*slabs, strict=True):
+        for slab in slabs(mixed[:1]):
+            result, first, *others = (volume[sample, None][slab] for volume in (mixed, *volumes))
             result.copy_(conv(first, kernel, offset))
             for values, other_kernel in zip(others, other_kernels, strict=True):
                 torch.ops.mkldnn._convolution_pointwise_.binary(
