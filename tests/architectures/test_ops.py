@@ -1,6 +1,7 @@
 """Ops against their torch definitions, in every form. Without a GPU, Triton interprets."""
 
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -152,6 +153,22 @@ def test_a_head_is_the_same_slab_by_slab(monkeypatch, thickness):
         actual = ops.narrow_conv(x.cpu(), weight.cpu(), bias.cpu())
         expected = F.conv3d(ops.channels_first(x.cpu()), weight.cpu(), bias.cpu(), padding=1)
     torch.testing.assert_close(ops.channels_first(actual), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("cache_bytes", [1, 2**30])
+@pytest.mark.parametrize(
+    ("depth", "padding", "is_shortened"), [(4, 1, True), (12, 1, True), (10, 0, True), (6, 1, False)]
+)
+def test_a_wide_convolution_matches_double_precision(monkeypatch, cache_bytes, depth, padding, is_shortened):
+    x, weight, bias = (t.cpu() for t in random((2, depth, 33, 32, 24), (40, 24, 3, 3, 3), (40,)))
+    monkeypatch.setattr(ops.memory, "_CACHE_BYTES", cache_bytes)
+    monkeypatch.setattr(ops.convolution, "winograd_conv", spy := Mock(wraps=ops.convolution.winograd_conv))
+    with torch.no_grad():
+        actual = ops.conv(x, weight, bias, padding=padding, activation="relu")
+        expected = F.conv3d(ops.channels_first(x).double(), weight.double(), bias.double(), 1, padding).relu()
+    assert spy.called == is_shortened
+    assert (ops.channels_first(actual) - expected).abs().max() < 1e-5 * expected.max()
 
 
 @pytest.mark.parametrize("with_gradient", [False, True])

@@ -21,6 +21,7 @@ from nnunet_gmln.architectures.ops.layout import (
 )
 from nnunet_gmln.architectures.ops.memory import slabs
 from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
+from nnunet_gmln.architectures.ops.winograd import repays_winograd, winograd_conv
 
 Sides = int | tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu"]
@@ -58,6 +59,9 @@ def conv(
     """A plain convolution, by default zero-padded by half its kernel, and perhaps an activation."""
     padding = weight.shape[-1] // 2 if padding is None else padding
     padding, stride = ((side,) * 3 if isinstance(side, int) else side for side in (padding, stride))
+    is_plain = uses_onednn(x) and x.itemsize > 2 and (*stride, groups) == (1, 1, 1, 1)
+    if is_plain and repays_winograd(x, weight, padding[0]):
+        return activate_(channels_first(winograd_conv(x, weight, bias, padding)), activation)
     dtype = torch.float32 if trips_onednn(x, weight) else x.dtype
     kernel, bias = as_kernel(weight, dtype), as_bias(bias, bias_dtype(x, dtype))
     volume = channels_first(x.to(dtype).contiguous())
