@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnunet_gmln.architectures import ops
-from nnunet_gmln.architectures.layers import Conv, Pointwise
+from nnunet_gmln.architectures.layers import Conv, GroupNorm, Pointwise
 from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -80,6 +80,23 @@ def test_batch_norm(form):
         random((2, 5, 6, 7, 5)),
     )
     torch.testing.assert_close(ours.state_dict(), torchs.state_dict())
+
+
+@pytest.mark.parametrize("size", [(1, 1, 2), (18, 17, 16)])
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_norm_between_gates(size, with_gradient):
+    x, first, weight, bias, matrix = random((2, *size, 16), (2, 16), (16,), (16,), (16, 16))
+    norm = GroupNorm(16).to(DEVICE)
+    norm.load_state_dict({"weight": weight, "bias": bias})
+
+    def second(averages):
+        return (averages @ matrix).sigmoid()
+
+    expected = F.group_norm(ops.channels_first(x + 1) * first[..., None, None, None], 8, weight, bias)
+    expected = expected * second(expected.mean((2, 3, 4)))[..., None, None, None]
+    with torch.set_grad_enabled(with_gradient):
+        actual = ops.norm_between_gates_(x + 1, first, norm, second)
+    torch.testing.assert_close(ops.channels_first(actual), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_group_norm_stays_precise_on_a_large_flat_background():

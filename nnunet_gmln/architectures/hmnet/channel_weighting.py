@@ -14,23 +14,22 @@ _SPATIAL_REDUCTION = 4
 
 
 class CrossResolutionWeighting(nn.Conv1d):
-    """CWU: weights each channel by the global averages of its neighbours, across all branches."""
+    """CWU: a weight for each channel, from the global averages of its neighbours across all branches."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         size = int(log2(sum(widths)) / 2 + 0.5) | 1  # eq. 1, raised to an odd number
         super().__init__(1, 1, size, bias=False)
         self.widths = list(widths)
 
-    def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, branches: Sequence[Tensor]) -> Sequence[Tensor]:  # type: ignore[override]
         averages = torch.cat([ops.global_average(x) for x in branches], 1)
         size = self.kernel_size[0]
         windows = F.pad(averages, (size // 2, size // 2)).unfold(1, size, 1)
-        weights = (windows * self.weight.flatten()).sum(-1).sigmoid().split(self.widths, 1)
-        return [ops.gate_(x, weight) for x, weight in zip(branches, weights, strict=True)]
+        return (windows * self.weight.flatten()).sum(-1).sigmoid().split(self.widths, 1)
 
 
 class SpatialWeighting(nn.Module):
-    """SWU (eq. 2): weights each channel by the global averages of its own branch."""
+    """SWU (eq. 2): a weight for each channel, from the global averages of its own branch."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -39,8 +38,21 @@ class SpatialWeighting(nn.Module):
             nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, width), nn.Sigmoid()
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.gate_(x, self.weights(ops.global_average(x)))
+    def forward(self, averages: Tensor) -> Tensor:
+        return self.weights(averages)
+
+
+class WeightedDepthwise(nn.Sequential):
+    """CWU's weights, a depthwise unit and SWU. Weighting the channels commutes with a depthwise convolution."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(depthwise_unit(width), SpatialWeighting(width))
+
+    def forward(self, x: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+        unit, spatial_weighting = self
+        convolution, norm = unit.children()
+        assert isinstance(norm, nn.GroupNorm)
+        return ops.norm_between_gates_(convolution(x), weights, norm, spatial_weighting)
 
 
 class ConditionalChannelWeighting(nn.Module):
@@ -50,14 +62,13 @@ class ConditionalChannelWeighting(nn.Module):
         super().__init__()
         halves = [width // 2 for width in widths]
         self.cross_resolution = CrossResolutionWeighting(halves)
-        self.branches = nn.ModuleList(
-            nn.Sequential(depthwise_unit(half), SpatialWeighting(half)) for half in halves
-        )
+        self.branches = nn.ModuleList(WeightedDepthwise(half) for half in halves)
 
     def forward(self, branches: Sequence[Tensor]) -> list[Tensor]:
-        halves = [x.chunk(2, -1) for x in branches]
-        weighted = self.cross_resolution([active.contiguous() for _, active in halves])
-        return [
-            ops.interleave(kept, layers(active))  # concatenation and channel shuffle
-            for (kept, _), active, layers in zip(halves, weighted, self.branches, strict=True)
+        kept, strided = zip(*(x.chunk(2, -1) for x in branches), strict=True)
+        active = [x.contiguous() for x in strided]
+        changed = [
+            layers(x, weights)
+            for layers, x, weights in zip(self.branches, active, self.cross_resolution(active), strict=True)
         ]
+        return list(map(ops.interleave, kept, changed))  # concatenation and channel shuffle

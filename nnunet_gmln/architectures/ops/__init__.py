@@ -5,7 +5,7 @@ Activations set the precision; weights are merged in their own and cast where th
 
 from nnunet_gmln.architectures.ops.attention import attention
 from nnunet_gmln.architectures.ops.casting import call_with_joint_cast
-from nnunet_gmln.architectures.ops.channelwise import add_, gate_, global_average, interleave
+from nnunet_gmln.architectures.ops.channelwise import add_, global_average, interleave
 from nnunet_gmln.architectures.ops.convolution import conv, narrow_conv
 from nnunet_gmln.architectures.ops.depthwise import depthwise_conv
 from nnunet_gmln.architectures.ops.forms import Form, forced_form
@@ -13,7 +13,13 @@ from nnunet_gmln.architectures.ops.lanes import Lanes, mix_lanes
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last, unpack
 from nnunet_gmln.architectures.ops.memory import recomputed
 from nnunet_gmln.architectures.ops.mixing import chain, pointwise
-from nnunet_gmln.architectures.ops.normalisation import batch_norm, fold_batch_norm, group_norm_, layer_norm
+from nnunet_gmln.architectures.ops.normalisation import (
+    batch_norm,
+    fold_batch_norm,
+    group_norm_,
+    layer_norm,
+    norm_between_gates_,
+)
 from nnunet_gmln.architectures.ops.resampling import (
     add_upsampled_,
     double_then_conv,
@@ -41,13 +47,13 @@ __all__ = [
     "double_then_conv",
     "fold_batch_norm",
     "forced_form",
-    "gate_",
     "global_average",
     "group_norm_",
     "interleave",
     "layer_norm",
     "mix_lanes",
     "narrow_conv",
+    "norm_between_gates_",
     "once_per_weights",
     "pointwise",
     "recomputed",

@@ -22,12 +22,10 @@ def global_average(x: Tensor) -> Tensor:
     return _Average.apply(x)
 
 
-def gate_(x: Tensor, weights: Tensor) -> Tensor:
-    """Weights each sample's channels by `weights`, [B, C]. It may overwrite x if no gradient is wanted."""
+def gate(x: Tensor, weights: Tensor) -> Tensor:
+    """Weights each sample's channels by `weights`, [B, C]."""
     if not uses_cpu_kernels(x):
         return x * over_voxels(weights.to(x.dtype), x)
-    if not torch.is_grad_enabled():  # rounded weights would shift every voxel alike
-        return affine(x, weights, torch.zeros_like(weights), reuses_x=True)
     rows = _in_rows(x)
     return (rows * _along_rows(weights.to(x.dtype), rows)[:, None]).view(x.shape)
 

@@ -1,5 +1,6 @@
 """Norms on [B, ..., C]. Group and batch norms are one function: sums, a few coefficients, an affine map."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nnunet_gmln.architectures.ops.channelwise import affine, affine_of_two, sums
+from nnunet_gmln.architectures.ops.channelwise import affine, affine_of_two, gate, global_average, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype
 from nnunet_gmln.architectures.ops.forms import form_for, is_traced, uses_cpu_kernels
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
@@ -29,6 +30,26 @@ def group_norm_(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
     dtype = weight.dtype if x.is_cpu else x.dtype  # CUDA's takes no mixed types
     y = torch.group_norm(channels_first(x), groups, as_bias(weight, dtype), as_bias(bias, dtype), eps)
     return channels_last(y.relu_() if relu else y).contiguous()
+
+
+def norm_between_gates_(
+    x: Tensor, first_gate: Tensor, norm: nn.GroupNorm, second_gate: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Gates are [B, C]. The second is a function of the `global_average` after the norm, which has no ReLU.
+
+    All three are affine maps whose coefficients follow from the sums of x, so a prediction applies them as one.
+    """
+    if torch.is_grad_enabled() or not uses_cpu_kernels(x):
+        x = norm(gate(x, first_gate))
+        return gate(x, second_gate(global_average(x)))
+    moments = sums(x, x) / prod(x.shape[1:-1])
+    of_gated = moments * torch.stack([first_gate, first_gate.square()])
+    scale, shift, *_ = _coefficients(
+        of_gated.unflatten(-1, (norm.num_groups, -1)), norm.weight, norm.bias, norm.eps
+    )
+    scale, shift = scale.flatten(1) * first_gate, shift.flatten(1)
+    weights = second_gate(torch.addcmul(shift, moments[0], scale))
+    return affine(x, scale * weights, shift * weights, reuses_x=True)
 
 
 def group_norm_and_average(
@@ -110,6 +131,17 @@ def _grouped_sums(x: Tensor, other: Tensor, groups: int, share: Tensor | None) -
     return (totals if share is None else _sum_over_ranks(totals) * share).unflatten(-1, (groups, -1))
 
 
+def _coefficients(moments: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """Each channel's scale and shift, and each group's mean, variance and precision, from grouped sums per voxel."""
+    mean, mean_square = moments.mean(-1, keepdim=True)
+    # Rounding can take a constant volume below zero.
+    variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp(min=0)
+    precision = (variance + eps).rsqrt()
+    scale = weight.view(moments.shape[2:]) * precision
+    shift = torch.addcmul(bias.view(moments.shape[2:]), mean, scale, value=-1)
+    return scale, shift, mean, variance, precision
+
+
 class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -125,13 +157,7 @@ class _Normalise(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.voxels = prod(x.shape[1:-1])
         moments = _grouped_sums(x, x, groups, share) / ctx.voxels
-        mean, mean_square = moments.mean(-1, keepdim=True)
-        # Rounding can take a constant volume below zero.
-        variance = torch.addcmul(mean_square, mean, mean, value=-1).clamp(min=0)
-        precision = (variance + eps).rsqrt()
-        weight = weight.view(groups, -1)
-        scale = weight * precision
-        shift = torch.addcmul(bias.view(groups, -1), mean, scale, value=-1)
+        scale, shift, mean, variance, precision = _coefficients(moments, weight, bias, eps)
         y = affine(x, scale.flatten(1), shift.flatten(1), relu=relu, reuses_x=reuses_x)
         ctx.save_for_backward(x, y if relu else None, scale, mean, precision, share)
         ctx.mark_non_differentiable(variance)
