@@ -12,26 +12,28 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.gmln.graph_interaction import ModalityStem
 
 built = set()
 
-def build(kernel, *arguments, grid, warmup):
+def build(kernel, *arguments, grid, warmup, **options):
     signature, constants = {}, {}
     for parameter, value in zip(kernel.params, arguments, strict=True):
         is_constant = parameter.is_constexpr or (type(value) is int and value == 1)  # as a launch specialises
         signature[parameter.name] = "constexpr" if is_constant else mangle_type(value)
         if is_constant:
             constants[parameter.name] = value
-    assert triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", 90, 32)).asm["cubin"]
-    built.add(kernel.__name__)
+    assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32), options).asm["cubin"]
+    built.add(kernel.fn)
 
 JITFunction.run = build
 with ops.forced_form("triton"):
-    x = torch.ones(2, 8, 8, 8, 48, dtype=torch.bfloat16, requires_grad=True)
+    x = torch.ones(2, 8, 8, 8, 4, dtype=torch.bfloat16, requires_grad=True)
     weight = torch.ones(48, requires_grad=True)
-    y = ops.depthwise_conv(x, torch.ones(48, 1, 3, 3, 3, requires_grad=True), stride=2)
-    y, average = ops.normalisation.group_norm_and_average(y, weight, weight, 8, 1e-5, relu=True)
-    (ops.batch_norm(y, torch.nn.BatchNorm3d(48)).sum() + average.sum()).backward()
+    y = ops.narrow_conv(x, torch.ones(48, 4, 3, 3, 3, requires_grad=True))
+    y = ops.depthwise_conv(y, torch.ones(48, 1, 3, 3, 3, requires_grad=True), weight, stride=2)
+    y = ops.batch_norm(ops.group_norm_(y, weight, weight, 8, 1e-5, relu=True), torch.nn.BatchNorm3d(48))
+    (y.sum() + ModalityStem(4, modality_encoders=True, graph_interaction=True)(x).sum()).backward()
 print(len(built))
 """
 
@@ -42,4 +44,4 @@ def test_every_kernel_builds_for_an_h100(tmp_path):
     built = subprocess.run(
         [sys.executable, "-c", BUILD], env=environment, capture_output=True, text=True, check=False
     )
-    assert built.stdout == "6\n", built.stderr[-3000:]
+    assert built.stdout == "15\n", built.stderr[-3000:]

@@ -49,13 +49,23 @@ def test_depthwise_conv(form, stride, channels):
 
 
 @every_form
-@pytest.mark.parametrize(("inputs", "outputs", "size", "stride"), [(20, 3, 3, 1), (4, 4, 5, 1), (3, 8, 7, 4)])
-def test_narrow_conv(form, inputs, outputs, size, stride):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "size", "stride"), [(20, 3, 3, 1), (2, 20, 3, 1), (4, 4, 5, 1), (3, 8, 7, 4)]
+)
+def test_narrow_conv(form, inputs, outputs, size, stride, monkeypatch):
+    if form == "triton":  # so that this small volume is cut along every axis
+        for name, value in {
+            "_LINE_VOXELS": 16,
+            "_PLANE_VOXELS": 32,
+            "_SLICES_OF_A_PROGRAM": 3,
+            "_PARTS": 5,
+        }.items():
+            monkeypatch.setattr(f"nnunet_gmln.architectures.ops.kernels.narrow.{name}", value)
     assert_same(
         form,
         lambda x, w, b: ops.narrow_conv(x, w, b, stride=stride),
         lambda x, w, b: F.conv3d(x, w, b, stride, size // 2),
-        random((2, 4, 4, 8, inputs), (outputs, inputs, size, size, size), (outputs,)),
+        random((2, 4, 4, 20, inputs), (outputs, inputs, size, size, size), (outputs,)),
     )
 
 
@@ -110,22 +120,47 @@ def test_group_norm_stays_precise_on_a_large_flat_background():
 
 
 @every_form
-def test_lanes(form):
-    def ours(x, kernel, offset, weight, bias, matrix):
-        y = ops.Lanes.of_channels(x).conv_relu(kernel, offset)
-        normalised, average = y.norm_relu(weight, bias, 1e-5)
-        return ops.mix_lanes([y, normalised], matrix, (average + normalised.average()).flatten(1))
+@pytest.mark.parametrize("lanes", [1, 3, 5])
+def test_lanes(form, lanes, monkeypatch):
+    if form == "triton":
+        monkeypatch.setattr("nnunet_gmln.architectures.ops.kernels.lanes._PARTS", 1)
 
-    def definition(x, kernel, offset, weight, bias, matrix):
-        y = F.conv3d(x, kernel, offset, padding=1, groups=3).relu()
-        normalised = F.group_norm(y.contiguous(), 3, weight, bias).relu()
-        both = torch.cat([volume.unflatten(1, (3, 2)) for volume in (y, normalised)], 2)
-        return torch.einsum("blcdhw,bolc->bodhw", both, matrix) + (y + normalised).mean(
-            (2, 3, 4), keepdim=True
-        )
+    def ours(x, kernels, offsets, weights, biases, matrix, of_averages):
+        pairs = [
+            ops.Lanes.of_channels(x).conv_relu(kernel, offset).with_norm_relu(weight, bias, 1e-5)
+            for kernel, offset, weight, bias in zip(kernels, offsets, weights, biases, strict=True)
+        ]
+        volumes = [volume for alike in zip(*pairs, strict=True) for volume in alike]
+        averages = torch.cat([volume.average() for volume in volumes], -1)
+        return ops.unpack(ops.mix_lanes(volumes, matrix, averages.flatten(1) @ of_averages))
 
+    def definition(x, kernels, offsets, weights, biases, matrix, of_averages):
+        plain = [
+            F.conv3d(x, *layer, padding=1, groups=lanes).relu()
+            for layer in zip(kernels, offsets, strict=True)
+        ]
+        normalised = [
+            F.group_norm(y.contiguous(), lanes, weight, bias).relu()
+            for y, weight, bias in zip(plain, weights, biases, strict=True)
+        ]
+        volumes = torch.cat([volume.unflatten(1, (lanes, 4)) for volume in (*plain, *normalised)], 2)
+        offset = volumes.mean((3, 4, 5)).flatten(1) @ of_averages
+        return torch.einsum("blcdhw,bolc->bodhw", volumes, matrix) + offset[..., None, None, None]
+
+    by_channel = [(4, 4 * lanes, 1, 3, 3, 3), *[(4, 4 * lanes)] * 3]
     assert_same(
-        form, ours, definition, random((2, 4, 6, 8, 3), (6, 1, 3, 3, 3), (6,), (6,), (6,), (2, 6, 3, 4))
+        form, ours, definition, random((2, 4, 6, 8, lanes), *by_channel, (2, 16, lanes, 32), (32 * lanes, 16))
+    )
+
+
+@every_form
+@pytest.mark.parametrize(("activation", "definition"), [("relu", F.relu), ("leaky_relu", F.leaky_relu)])
+def test_conv_with_an_activation(form, activation, definition):
+    assert_same(
+        form,
+        lambda x, w, b: ops.conv(x, w, b, activation=activation),
+        lambda x, w, b: definition(F.conv3d(x, w, b, padding=1)),
+        random((2, 5, 6, 7, 3), (40, 3, 3, 3, 3), (40,)),
     )
 
 
@@ -226,6 +261,19 @@ def test_large_results_are_aligned_and_their_own(dtype):
     for extra, result in zip(range(0, 80, 8), results, strict=True):
         assert (result.shape, result.dtype, result.data_ptr() % 64) == ((2**21 + extra, 1), dtype, 0)
         assert (result == extra).all()
+
+
+@pytest.mark.parametrize("form", ["cpu", "gpu"])
+def test_attention(form):
+    def definition(query, key, value):
+        query, key, value = (
+            t.flatten(1, 3).unflatten(-1, (2, 8)) for t in (ops.channels_last(query), key, value)
+        )
+        weights = (torch.einsum("bqhc,bkhc->bhqk", query, key) / 8**0.5).softmax(-1)
+        return torch.einsum("bhqk,bkhc->bhcq", weights, value).reshape(2, 16, 12, 16, 16)
+
+    inputs = random((2, 12, 16, 16, 16), (2, 3, 2, 2, 16), (2, 3, 2, 2, 16))
+    assert_same(form, lambda *tensors: ops.attention(*tensors, heads=2), definition, inputs)
 
 
 def test_attention_excludes_cudnn(monkeypatch):

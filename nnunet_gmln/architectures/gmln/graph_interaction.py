@@ -38,7 +38,7 @@ class GraphInteraction(nn.Module):
 
 
 class ModalityStem(nn.Module):
-    """Encodes each modality, exchanges features along the graph and fuses: [B, D, H, W, M] -> 16 channels.
+    """Encodes each modality, exchanges along the graph and fuses: [B, D, H, W, M] -> 16 channels, perhaps packed.
 
         U_i = sum_j S_ij * Z_j  (10)
         Y_i = Z_i + U_i         (11)

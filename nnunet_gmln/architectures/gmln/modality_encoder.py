@@ -16,14 +16,12 @@ class ModalityFeatures(NamedTuple):
     """Z_m = matrix[m] @ concat(lane m of each volume) + bias[m], left unevaluated: all that follows is linear."""
 
     volumes: list[ops.Lanes]
-    averages: list[Tensor]  # of the first volumes, where they are known already
     matrix: Tensor
     bias: Tensor
 
     def average(self) -> Tensor:
         """Eq. 4: [B, M, 16]."""
-        others = [volume.average() for volume in self.volumes[len(self.averages) :]]
-        averages = torch.cat([*self.averages, *others], -1)
+        averages = torch.cat([volume.average() for volume in self.volumes], -1)
         return (averages[:, :, None] * self.matrix).sum(-1) + self.bias
 
 
@@ -72,10 +70,10 @@ class ModalityEncoders(_EachModality):
         ]
         norm: Any = self[0].norm
         by_branch = zip(y, *self._norms_by_branch(), strict=True)
-        normalised, averages = zip(
-            *(branch.norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True
+        plain, normalised = zip(
+            *(branch.with_norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True
         )
-        return ModalityFeatures([*y, *normalised], list(averages), *self._identity_beside_residual())
+        return ModalityFeatures([*plain, *normalised], *self._identity_beside_residual())
 
     def _two_layers(self, lanes: ops.Lanes, branch: str) -> ops.Lanes:
         weight, bias = self.joined(f"{branch}.1.0")
@@ -108,7 +106,7 @@ class ModalityProjections(_EachModality):
 
     def forward(self, x: Tensor) -> ModalityFeatures:
         weight, bias = (p.unflatten(0, (len(self), -1)) for p in self.joined(""))
-        return ModalityFeatures([ops.Lanes.of_channels(x)], [], weight, bias)
+        return ModalityFeatures([ops.Lanes.of_channels(x)], weight, bias)
 
 
 def _basic_conv(conv: nn.Module) -> nn.Sequential:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.folding import fold_convolution, merge_groups, packed_padding
-from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
+from nnunet_gmln.architectures.ops.forms import form_for, fuses_by_hand, uses_cpu_kernels, uses_onednn
 from nnunet_gmln.architectures.ops.layout import (
     COLUMN,
     OCTANT,
@@ -27,6 +27,7 @@ Sides = int | tuple[int, ...]
 Activation = Literal["none", "relu", "leaky_relu"]
 
 _FEW_CHANNELS = 4
+_SLOPES_BELOW_ZERO = {"relu": 0.0, "leaky_relu": 0.01}
 
 
 @once_per_weights
@@ -62,6 +63,11 @@ def conv(
     is_plain = uses_onednn(x) and x.itemsize > 2 and (*stride, groups) == (1, 1, 1, 1)
     if is_plain and repays_winograd(x, weight, padding[0]):
         return activate_(channels_first(winograd_conv(x, weight, bias, padding)), activation)
+    if bias is not None and activation != "none" and fuses_by_hand(x):  # ATen takes a pass for each
+        from nnunet_gmln.architectures.ops.kernels.activation import Activate
+
+        y = conv(x, weight, stride=stride, padding=padding, groups=groups)
+        return Activate.apply(y.contiguous(), bias, _SLOPES_BELOW_ZERO[activation])
     dtype = torch.float32 if trips_onednn(x, weight) else x.dtype
     kernel, bias = as_kernel(weight, dtype), as_bias(bias, bias_dtype(x, dtype))
     volume = channels_first(x.to(dtype).contiguous())
@@ -80,7 +86,7 @@ def activate_(y: Tensor, activation: Activation) -> Tensor:
     The view comes last, since autograd copies one that is changed in place. oneDNN's fused ReLU turns NaN into 0.
     """
     if activation != "none":
-        y = y.relu_() if activation == "relu" else F.leaky_relu_(y)
+        y = y.relu_() if activation == "relu" else F.leaky_relu_(y, _SLOPES_BELOW_ZERO[activation])
     return channels_last(y)
 
 
@@ -95,6 +101,12 @@ def narrow_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride
 
     `x` may come packed as octants, [B, D, H, W, 8, C]. The output's sides must be even.
     """
+    if form_for(x) == "triton" and x.ndim == 5 and stride == 1:
+        from nnunet_gmln.architectures.ops.kernels import narrow
+
+        if narrow.fits(weight):
+            y = narrow.NarrowConv.apply(x, weight)
+            return y if bias is None else y + as_bias(bias, x.dtype)
     if form_for(x) == "cpu":
         x, input_block, output_block = unpack(x), VOXEL, COLUMN
         if len(weight) > _FEW_CHANNELS or stride > 1:  # enough outputs to fill the vector registers

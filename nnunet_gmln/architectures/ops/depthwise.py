@@ -20,17 +20,16 @@ def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, str
     """`weight` is [C, 1, 3, 3, 3]."""
     form, channels = form_for(x), x.shape[-1]
     if form == "triton":
-        y = torch.ops.nnunet_gmln.depthwise_conv(x.contiguous(), weight, stride)
-    elif uses_cpu_kernels(x) and torch.is_grad_enabled() and not trips_onednn(x, weight):
+        from nnunet_gmln.architectures.ops.kernels.depthwise import Depthwise
+
+        return Depthwise.apply(x.contiguous(), weight, bias, stride)
+    if uses_cpu_kernels(x) and torch.is_grad_enabled() and not trips_onednn(x, weight):
         y = _OnCpu.apply(x.contiguous(), weight, stride)
-    else:
-        together = gcd(channels, _ONEDNN_GROUP_WIDTH if form == "cpu" else _CUDNN_GROUP_WIDTH)
-        if form == "cpu" and not torch.is_grad_enabled():
-            together = 1
-        return conv(
-            x, merge_groups(weight, channels, together), bias, stride=stride, groups=channels // together
-        )
-    return y if bias is None else y + as_bias(bias, x.dtype)
+        return y if bias is None else y + as_bias(bias, x.dtype)
+    together = gcd(channels, _ONEDNN_GROUP_WIDTH if form == "cpu" else _CUDNN_GROUP_WIDTH)
+    if form == "cpu" and not torch.is_grad_enabled():
+        together = 1
+    return conv(x, merge_groups(weight, channels, together), bias, stride=stride, groups=channels // together)
 
 
 class _OnCpu(torch.autograd.Function):

@@ -38,6 +38,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def fuses_by_hand(x: Tensor) -> bool:
+    """Whether our kernels do the elementwise passes. The compiler fuses those with their neighbours too."""
+    return form_for(x) == "triton" and not is_traced()
+
+
 def uses_cpu_kernels(x: Tensor) -> bool:
     """Whether to call ATen's fastest CPU kernel for a job, which would mean nothing to a compiler or to ONNX."""
     return x.is_cpu and form_for(x) == "cpu" and not is_traced()

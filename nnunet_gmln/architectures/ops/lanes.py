@@ -16,7 +16,7 @@ from nnunet_gmln.architectures.ops.channelwise import global_average
 from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_dtype, blocked_conv, conv
 from nnunet_gmln.architectures.ops.folding import identity
 from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
-from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack, unpack
+from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack
 from nnunet_gmln.architectures.ops.memory import new_like, slabs
 from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
 
@@ -25,12 +25,15 @@ from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
 class Lanes:
     """`values` is [B, blocks along D, H and W, lanes * voxels of a block * channels of a lane].
 
-    Weights have the lanes' outputs one after the other along their first axis.
+    Weights have the lanes' outputs one after the other along their first axis. With `lines`, a [B, 2, C] scale
+    and shift, the lanes are the ReLU of `values` under that map, which only `mix_lanes` can read.
     """
 
     values: Tensor
     count: int
     block: Block
+    known_average: Tensor | None = None
+    lines: Tensor | None = None
 
     @staticmethod
     def of_channels(x: Tensor) -> "Lanes":
@@ -56,18 +59,24 @@ class Lanes:
             values = by_voxel.reshape(len(values), *sides, -1).relu_()
         return Lanes(values, self.count, result_block)
 
-    def norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", Tensor]:
-        """A GroupNorm in which each lane is one group, and the `average` before it."""
+    def with_norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", "Lanes"]:
+        """These lanes, and the ReLU of a GroupNorm in which each lane of four channels is one group."""
         scale, shift = (as_bias(p, p.dtype, prod(self.block), self.count) for p in (weight, bias))
         assert scale is not None and shift is not None
-        values, average = group_norm_and_average(self.values, scale, shift, self.count, eps, relu=True)
-        return replace(self, values=values), self._over_a_block(average)
+        if form_for(self.values) == "triton":
+            from nnunet_gmln.architectures.ops.kernels.lanes import Statistics
+
+            values, lines, before, after = Statistics.apply(
+                self.values.contiguous(), scale, shift, self.count, eps
+            )
+            same = replace(self, values=values, known_average=before)
+            return same, replace(same, known_average=after, lines=lines)
+        values, before = group_norm_and_average(self.values, scale, shift, self.count, eps, relu=True)
+        return replace(self, known_average=before), Lanes(values, self.count, self.block)
 
     def average(self) -> Tensor:
         """[B, lanes, channels]."""
-        return self._over_a_block(global_average(self.values))
-
-    def _over_a_block(self, averages: Tensor) -> Tensor:
+        averages = global_average(self.values) if self.known_average is None else self.known_average
         return averages.unflatten(1, (self.count, prod(self.block), -1)).mean(2)
 
 
@@ -79,16 +88,22 @@ def _wants_columns(weight: Tensor) -> bool:
 def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:
     """A 1x1x1 convolution of all lanes of all volumes, with other weights for each sample.
 
-    `matrix` is [B, out, lanes, volumes * channels], `bias` is [B, out], and the result is [B, D, H, W, out].
+    `matrix` is [B, out, lanes, volumes * channels], `bias` is [B, out], and the result is [B, D, H, W, out],
+    or packed if the lanes are. Volumes with `lines` must come after the four that they were made from.
     """
     first, block = volumes[0].values, volumes[0].block
-    batch, outputs, phases = len(first), matrix.shape[1], prod(block)
-    # The same map for each voxel of a block is a block-diagonal one: [volumes, B, phases * out, all channels].
+    outputs, phases = matrix.shape[1], prod(block)
     by_volume = matrix.unflatten(-1, (len(volumes), -1)).permute(3, 0, 1, 2, 4)
+    if lines := [volume.lines for volume in volumes if volume.lines is not None]:
+        from nnunet_gmln.architectures.ops.kernels.lanes import Mix
+
+        stored = [volume.values for volume in volumes if volume.lines is None]
+        return Mix.apply(by_volume.flatten(3).mT, bias, torch.stack(lines), *stored)
+    # The same map for each voxel of a block is a block-diagonal one: [volumes, B, phases * out, all channels].
     diagonal = identity(phases, matrix.device, matrix.dtype)[:, None, None, :, None]
     weights = (by_volume[:, :, None, :, :, None] * diagonal).flatten(4).flatten(2, 3).to(first.dtype)
     mixed = _Mix.apply(weights, bias.repeat(1, phases), *(volume.values for volume in volumes))
-    return unpack(mixed.view(batch, *first.shape[1:4], phases, outputs), block)
+    return mixed if block == VOXEL else mixed.unflatten(-1, (phases, outputs))
 
 
 class _Mix(torch.autograd.Function):

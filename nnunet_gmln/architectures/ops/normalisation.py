@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnunet_gmln.architectures.ops.channelwise import affine, affine_of_two, gate, global_average, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype
-from nnunet_gmln.architectures.ops.forms import form_for, is_traced, uses_cpu_kernels
+from nnunet_gmln.architectures.ops.forms import fuses_by_hand, is_traced, uses_cpu_kernels
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -25,7 +25,7 @@ def group_norm_(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float
 
     PyTorch's own serves small grids only: on large ones it drifts on a CPU, and leaves most of a GPU idle.
     """
-    if prod(x.shape[1:-1]) > _SMALL_GRID or _uses_kernels(x) or is_traced():
+    if prod(x.shape[1:-1]) > _SMALL_GRID or fuses_by_hand(x) or is_traced():
         return _normalise(x, weight, bias, groups, eps, relu, reuses_x=not torch.is_grad_enabled())[0]
     dtype = weight.dtype if x.is_cpu else x.dtype  # CUDA's takes no mixed types
     y = torch.group_norm(channels_first(x), groups, as_bias(weight, dtype), as_bias(bias, dtype), eps)
@@ -95,11 +95,6 @@ def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
     return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
 
 
-def _uses_kernels(x: Tensor) -> bool:
-    # The compiler fuses these passes with their neighbours, which a kernel of ours would prevent.
-    return form_for(x) == "triton" and not is_traced()
-
-
 def _normalise(
     x: Tensor,
     weight: Tensor,
@@ -112,7 +107,7 @@ def _normalise(
     reuses_x: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each sample's channel means and group variances. `share` is this rank's part of all voxels."""
-    if _uses_kernels(x) and share is None:
+    if fuses_by_hand(x) and share is None:
         from nnunet_gmln.architectures.ops.kernels.normalisation import Normalise
 
         return Normalise.apply(x.contiguous(), weight, bias, groups, eps, relu)

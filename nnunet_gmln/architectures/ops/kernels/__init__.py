@@ -4,6 +4,6 @@ All of them read and write contiguous [B, D, H, W, C] and accumulate in single p
 are written per program and added afterwards, so results do not depend on the order in which programs run.
 """
 
-from nnunet_gmln.architectures.ops.kernels import depthwise, normalisation
+from nnunet_gmln.architectures.ops.kernels import activation, depthwise, lanes, narrow, normalisation
 
-__all__ = ["depthwise", "normalisation"]
+__all__ = ["activation", "depthwise", "lanes", "narrow", "normalisation"]

@@ -1,6 +1,5 @@
-"""The depthwise 3^3 convolution, at stride 1 or 2."""
+"""The depthwise 3^3 convolution, at stride 1 or 2. Weights are [27, C], and programs share out the result's grid."""
 
-from math import prod
 from typing import Any, Sequence  # noqa: UP035 - torch 2.6 infers no schema from collections.abc's
 
 import torch
@@ -9,48 +8,70 @@ import triton.language as tl
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.kernels.tiles import (
-    TILE_VOXELS,
     coordinates,
+    load_at,
+    load_row,
     load_tile,
     locate,
-    parts_for,
+    or_placeholder,
     sample_of,
     store_tile,
-    tap_offsets,
+    tile_channels,
+    tile_grid,
+    tile_shape,
     tile_voxels,
 )
 
-_TILE_CHANNELS = 16
-_MOST_PARTS = 64  # each has a program for every tap
+_TILE_VALUES = 2048
+_PROGRAMS_OF_A_SUM = 1024
 
 
 @triton.jit
 def gather_kernel(
-    source, weight, target, width, source_d, source_h, source_w, target_d, target_h, target_w,
-    STRIDE: tl.constexpr, TRANSPOSED: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    x, weight, bias, y, width, x_d, x_h, x_w, y_d, y_h, y_w,
+    STRIDE: tl.constexpr, MIRRORED: tl.constexpr, BIAS: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    count = target_d * target_h * target_w
-    source = sample_of(source, source_d * source_h * source_w, width)
-    voxels = tile_voxels(tl.program_id(0), VOXELS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    d, h, w = coordinates(voxels, target_h, target_w)
+    count, voxels, channels = y_d * y_h * y_w, tile_voxels(tl.program_id(0), VOXELS), tile_channels(CHANNELS)
+    x = sample_of(x, x_d * x_h * x_w, width)
+    d, h, w = coordinates(voxels, y_h, y_w)
     total = tl.zeros((VOXELS, CHANNELS), tl.float32)
-    for tap in range(27):
-        along_d, along_h, along_w = tap_offsets(tap)
-        if TRANSPOSED:
-            # Shifted by a stride, so that what is divided is never negative.
-            at_d, at_h, at_w = d - along_d + STRIDE, h - along_h + STRIDE, w - along_w + STRIDE
-            read, inside = locate(
-                at_d // STRIDE - 1, at_h // STRIDE - 1, at_w // STRIDE - 1, source_d, source_h, source_w
+    if BIAS:
+        total += load_row(bias, channels, width)
+    for i in range(3):
+        for in_plane in tl.static_range(9):
+            at_d, at_h, at_w = (
+                d * STRIDE + i - 1,
+                h * STRIDE + in_plane // 3 - 1,
+                w * STRIDE + in_plane % 3 - 1,
             )
-            inside &= (at_d % STRIDE == 0) & (at_h % STRIDE == 0) & (at_w % STRIDE == 0)
-        else:
-            read, inside = locate(
-                d * STRIDE + along_d, h * STRIDE + along_h, w * STRIDE + along_w, source_d, source_h, source_w
-            )
-        taps = tl.load(weight + channels * 27 + tap, mask=channels < width).to(tl.float32)
-        total += load_tile(source, read, inside & (voxels < count), channels, width) * taps[None, :]
-    store_tile(sample_of(target, count, width), voxels, voxels < count, channels, width, total)
+            tap = i * 9 + in_plane
+            if MIRRORED:
+                tap = 26 - tap
+            values = load_at(x, at_d, at_h, at_w, x_d, x_h, x_w, channels, width)
+            total += values.to(tl.float32) * load_row(weight + tap * width, channels, width)
+    store_tile(sample_of(y, count, width), voxels, voxels < count, channels, width, total)
+
+
+@triton.jit
+def spread_kernel(
+    y, weight, x, width, x_d, x_h, x_w, y_d, y_h, y_w, VOXELS: tl.constexpr, CHANNELS: tl.constexpr
+):
+    """The gradient of x at stride 2. Along an axis, an even voxel has the middle tap, and an odd one the others."""
+    x, y = sample_of(x, x_d * x_h * x_w, width), sample_of(y, y_d * y_h * y_w, width)
+    d, h, w = coordinates(tile_voxels(tl.program_id(0), VOXELS), y_h, y_w)
+    channels = tile_channels(CHANNELS)
+    for phase in tl.static_range(8):
+        total = tl.zeros((VOXELS, CHANNELS), tl.float32)
+        for i in tl.static_range(1 - phase // 4, 3, 2):
+            for j in tl.static_range(1 - phase // 2 % 2, 3, 2):
+                for k in tl.static_range(1 - phase % 2, 3, 2):
+                    at_d, at_h, at_w = d + (2 - i) // 2, h + (2 - j) // 2, w + (2 - k) // 2
+                    values = load_at(y, at_d, at_h, at_w, y_d, y_h, y_w, channels, width)
+                    total += values.to(tl.float32) * load_row(
+                        weight + (i * 9 + j * 3 + k) * width, channels, width
+                    )
+        written, inside = locate(2 * d + phase // 4, 2 * h + phase // 2 % 2, 2 * w + phase % 2, x_d, x_h, x_w)
+        store_tile(x, written, inside, channels, width, total)
 
 
 @triton.jit
@@ -58,80 +79,95 @@ def weight_gradient_kernel(
     x, gradient, sums, parts, width, x_d, x_h, x_w, y_d, y_h, y_w,
     STRIDE: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    count = y_d * y_h * y_w
+    """A program sums one row of three taps. A part's nine programs run together and share the cache."""
+    count, channels = y_d * y_h * y_w, tile_channels(CHANNELS)
     x, gradient = sample_of(x, x_d * x_h * x_w, width), sample_of(gradient, count, width)
-    part, tap = (
-        tl.program_id(0) // 27,
-        tl.program_id(0) % 27,
-    )  # a part's taps run together and share the cache
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    along_d, along_h, along_w = tap_offsets(tap)
-    total = tl.zeros((VOXELS, CHANNELS), tl.float32)
+    part, row = tl.program_id(0) // 9, tl.program_id(0) % 9
+    left = tl.zeros((VOXELS, CHANNELS), tl.float32)
+    middle, right = left, left
     tile = part
     while tile * VOXELS < count:
         voxels = tile_voxels(tile, VOXELS)
         d, h, w = coordinates(voxels, y_h, y_w)
-        read, inside = locate(d * STRIDE + along_d, h * STRIDE + along_h, w * STRIDE + along_w, x_d, x_h, x_w)
-        values = load_tile(x, read, inside & (voxels < count), channels, width)
-        total += values * load_tile(gradient, voxels, voxels < count, channels, width)
+        d, h, w = d * STRIDE + row // 3 - 1, h * STRIDE + row % 3 - 1, w * STRIDE
+        of_y = load_tile(gradient, voxels, voxels < count, channels, width)
+        left += of_y * load_at(x, d, h, w - 1, x_d, x_h, x_w, channels, width).to(tl.float32)
+        middle += of_y * load_at(x, d, h, w, x_d, x_h, x_w, channels, width).to(tl.float32)
+        right += of_y * load_at(x, d, h, w + 1, x_d, x_h, x_w, channels, width).to(tl.float32)
         tile += parts
-    row = sample_of(sums, parts, 27 * width) + (part * width + channels) * 27 + tap
-    tl.store(row, tl.sum(total, 0), mask=channels < width)
+    first = sample_of(sums, parts, 27 * width) + (part * width + channels) * 27 + row * 3
+    tl.store(first, tl.sum(left, 0), mask=channels < width)
+    tl.store(first + 1, tl.sum(middle, 0), mask=channels < width)
+    tl.store(first + 2, tl.sum(right, 0), mask=channels < width)
 
 
-def _gather(source: Tensor, weight: Tensor, target: Tensor, stride: int, *, transposed: bool) -> Tensor:
-    batch, *sides, width = target.shape
-    gather_kernel[triton.cdiv(prod(sides), TILE_VOXELS), triton.cdiv(width, _TILE_CHANNELS), batch](
-        source.contiguous(), weight.contiguous(), target, width, *source.shape[1:4], *sides,
-        stride, transposed, TILE_VOXELS, _TILE_CHANNELS,
-    )  # fmt: skip
-    return target
+def _sizes(x: Tensor, y: Tensor) -> tuple[int, ...]:
+    return x.shape[-1], *x.shape[1:4], *y.shape[1:4]
 
 
-def _empty_output(x: Tensor, weight: Tensor, stride: int) -> Tensor:
+def _empty_output(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], *((side - 1) // stride + 1 for side in x.shape[1:4]), x.shape[-1])
 
 
 @torch.library.custom_op("nnunet_gmln::depthwise_conv", mutates_args=())
-def depthwise_conv(x: Tensor, weight: Tensor, stride: int) -> Tensor:
-    return _gather(x, weight, _empty_output(x, weight, stride), stride, transposed=False)
+def _gather(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, mirrored: bool) -> Tensor:
+    y = _empty_output(x, weight, bias, stride)
+    gather_kernel[tile_grid(y, _TILE_VALUES)](
+        x, weight, or_placeholder(bias, weight), y, *_sizes(x, y),
+        stride, mirrored, bias is not None, *tile_shape(x.shape[-1], _TILE_VALUES),
+    )  # fmt: skip
+    return y
 
 
-@torch.library.custom_op("nnunet_gmln::depthwise_input_gradient", mutates_args=())
-def _input_gradient(gradient: Tensor, weight: Tensor, shape: Sequence[int], stride: int) -> Tensor:
-    return _gather(gradient, weight, gradient.new_empty(shape), stride, transposed=True)
+@torch.library.custom_op("nnunet_gmln::depthwise_spread", mutates_args=())
+def _spread(y: Tensor, weight: Tensor, shape: Sequence[int]) -> Tensor:
+    x = y.new_empty(shape)
+    spread_kernel[tile_grid(y, _TILE_VALUES)](
+        y, weight, x, *_sizes(x, y), *tile_shape(y.shape[-1], _TILE_VALUES)
+    )
+    return x
 
 
 def _empty_sums(gradient: Tensor, x: Tensor, stride: int) -> Tensor:
-    parts = min(_MOST_PARTS, parts_for(prod(gradient.shape[1:4])))
-    return x.new_empty(len(x) * parts, x.shape[-1], 1, 3, 3, 3, dtype=torch.float32)
+    tiles, slices, batch = tile_grid(gradient, _TILE_VALUES)
+    parts = min(tiles, triton.cdiv(_PROGRAMS_OF_A_SUM, 9 * slices * batch))
+    return x.new_empty(batch * parts, x.shape[-1], 27, dtype=torch.float32)
 
 
 @torch.library.custom_op("nnunet_gmln::depthwise_weight_gradients", mutates_args=())
 def _weight_gradients(gradient: Tensor, x: Tensor, stride: int) -> Tensor:
     """One for each part of each sample."""
-    sums, (batch, *sides, width) = _empty_sums(gradient, x, stride), gradient.shape
-    parts = len(sums) // batch
-    weight_gradient_kernel[27 * parts, triton.cdiv(width, _TILE_CHANNELS), batch](
-        x.contiguous(), gradient.contiguous(), sums, parts, width, *x.shape[1:4], *sides,
-        stride, TILE_VOXELS, _TILE_CHANNELS,
-    )  # fmt: skip
+    sums = _empty_sums(gradient, x, stride)
+    parts = len(sums) // len(x)
+    weight_gradient_kernel[9 * parts, *tile_grid(gradient, _TILE_VALUES)[1:]](
+        x, gradient, sums, parts, *_sizes(x, gradient), stride, *tile_shape(x.shape[-1], _TILE_VALUES)
+    )
     return sums
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.stride = inputs[2]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-    x, weight = ctx.saved_tensors
-    gradient = gradient.contiguous()
-    of_weight = _weight_gradients(gradient, x, ctx.stride).sum(0).to(weight.dtype)
-    return _input_gradient(gradient, weight, x.shape, ctx.stride), of_weight, None
-
-
-depthwise_conv.register_fake(_empty_output)
-_input_gradient.register_fake(lambda gradient, weight, shape, stride: gradient.new_empty(shape))
+_gather.register_fake(_empty_output)
+_spread.register_fake(lambda y, weight, shape: y.new_empty(shape))
 _weight_gradients.register_fake(_empty_sums)
-depthwise_conv.register_autograd(_backward, setup_context=_save)
+
+
+class Depthwise(torch.autograd.Function):
+    """Takes a contiguous x and PyTorch's [C, 1, 3, 3, 3] weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+        by_tap = weight.flatten(1).T.contiguous()
+        ctx.save_for_backward(x, by_tap)
+        ctx.stride, ctx.has_bias = stride, bias is not None
+        return _gather(x, by_tap, bias, stride, False)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, by_tap), gradient = ctx.saved_tensors, gradient.contiguous()
+        of_x = (
+            _gather(gradient, by_tap, None, 1, True)
+            if ctx.stride == 1
+            else _spread(gradient, by_tap, x.shape)
+        )
+        of_weight = _weight_gradients(gradient, x, ctx.stride).sum(0).view(-1, 1, 3, 3, 3)
+        of_bias = gradient.sum((0, 1, 2, 3), dtype=torch.float32) if ctx.has_bias else None
+        return of_x, of_weight, of_bias, None

@@ -3,7 +3,6 @@
 The arithmetic is that of `ops.normalisation`. The backward pass derives the ReLU's mask from the input.
 """
 
-from math import prod
 from typing import Any
 
 import torch
@@ -13,23 +12,24 @@ from torch import Tensor
 
 from nnunet_gmln.architectures.ops.kernels.tiles import (
     MOST_PARTS,
-    TILE_VOXELS,
+    load_row,
     load_tile,
-    parts_for,
+    or_placeholder,
     sample_of,
     store_tile,
+    tile_channels,
+    tile_grid,
+    tile_shape,
     tile_voxels,
+    voxels_of,
 )
-
-_TILE_CHANNELS = 32
 
 
 @triton.jit
 def load_pair(pairs, channels, width):
     """This sample's two rows of [B, 2, C], to broadcast over a tile."""
-    row = sample_of(pairs, 2, width) + channels
-    first, second = tl.load(row, mask=channels < width), tl.load(row + width, mask=channels < width)
-    return first[None, :], second[None, :]
+    first = sample_of(pairs, 2, width)
+    return load_row(first, channels, width), load_row(first + width, channels, width)
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def sums_kernel(
     x, gradient, lines, sums, count, width,
     BACKWARD: tl.constexpr, RELU: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    parts, channels = tl.num_programs(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    parts, channels = tl.num_programs(0), tile_channels(CHANNELS)
     x, gradient = sample_of(x, count, width), sample_of(gradient, count, width)
     if RELU:
         scale, shift = load_pair(lines, channels, width)
@@ -50,6 +50,8 @@ def sums_kernel(
         terms = values
         if BACKWARD:
             terms = load_tile(gradient, voxels, voxels < count, channels, width)
+        elif RELU:
+            terms = tl.where((voxels < count)[:, None], 1.0, tl.zeros_like(values))
         if RELU:
             terms = tl.where(values * scale + shift <= 0, 0.0, terms)
         total += terms
@@ -125,8 +127,7 @@ def pass_kernel(
     x, gradient, lines, gradient_lines, result, count, width,
     BACKWARD: tl.constexpr, RELU: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    voxels = tile_voxels(tl.program_id(0), VOXELS)
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    voxels, channels = tile_voxels(tl.program_id(0), VOXELS), tile_channels(CHANNELS)
     values = load_tile(sample_of(x, count, width), voxels, voxels < count, channels, width)
     scale, shift = load_pair(lines, channels, width)
     normalised = values * scale + shift
@@ -141,27 +142,20 @@ def pass_kernel(
     store_tile(sample_of(result, count, width), voxels, voxels < count, channels, width, tile)
 
 
-def _sizes(x: Tensor) -> tuple[int, int, int, int]:
-    batch, *sides, width = x.shape
-    return batch, prod(sides), width, min(_TILE_CHANNELS, triton.next_power_of_2(width))
-
-
-def _or(tensor: Tensor | None, placeholder: Tensor) -> Tensor:
-    return placeholder if tensor is None else tensor
-
-
 def _empty_sums(x: Tensor, *_: Any) -> Tensor:
-    batch, count, width, _channels = _sizes(x)
-    return x.new_empty(batch, parts_for(count), 2, width, dtype=torch.float32)
+    return x.new_empty(len(x), min(MOST_PARTS, tile_grid(x)[0]), 2, x.shape[-1], dtype=torch.float32)
 
 
 @torch.library.custom_op("nnunet_gmln::norm_sums", mutates_args=())
-def _sums(x: Tensor, gradient: Tensor | None, relu_lines: Tensor | None) -> Tensor:
-    """[B, parts, 2, C]: the sums of x and x^2, or of the gradient and its product with x."""
-    sums, (batch, count, width, channels) = _empty_sums(x), _sizes(x)
-    sums_kernel[sums.shape[1], triton.cdiv(width, channels), batch](
-        x, _or(gradient, x), _or(relu_lines, sums), sums, count, width,
-        gradient is not None, relu_lines is not None, TILE_VOXELS, channels,
+def partial_sums(x: Tensor, gradient: Tensor | None, relu_lines: Tensor | None) -> Tensor:
+    """[B, parts, 2, C]: the sums of some terms, and of their products with x.
+
+    The terms are the gradient, else x. With `relu_lines` only active voxels count, and each counts 1 in place of x.
+    """
+    sums, width = _empty_sums(x), x.shape[-1]
+    sums_kernel[sums.shape[1], *tile_grid(x)[1:]](
+        x, or_placeholder(gradient, x), or_placeholder(relu_lines, sums), sums, voxels_of(x), width,
+        gradient is not None, relu_lines is not None, *tile_shape(width),
     )  # fmt: skip
     return sums
 
@@ -174,7 +168,7 @@ def _empty_coefficients(
 
 
 @torch.library.custom_op("nnunet_gmln::norm_coefficients", mutates_args=())
-def _coefficients(
+def coefficients(
     sums: Tensor, weight: Tensor, bias: Tensor, groups: int, count: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's scale and shift, its average, and each group's mean and variance."""
@@ -192,14 +186,14 @@ def _empty_gradients(sums: Tensor, lines: Tensor, *_: Any) -> tuple[Tensor, Tens
 
 
 @torch.library.custom_op("nnunet_gmln::norm_gradient_coefficients", mutates_args=())
-def _gradient_coefficients(
+def gradient_coefficients(
     sums: Tensor, lines: Tensor, statistics: Tensor, of_averages: Tensor | None, count: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The slope and offset of what the statistics add to x's gradient, and the gradients of weight and bias."""
     results, (batch, parts, _, width) = _empty_gradients(sums, lines), sums.shape
     groups = statistics.shape[1]
     gradient_coefficients_kernel[(groups,)](
-        sums, lines, statistics, _or(of_averages, lines).contiguous(), *results,
+        sums, lines, statistics, or_placeholder(of_averages, lines).contiguous(), *results,
         batch, parts, width, width // groups, 1 / count, eps,
         of_averages is not None, MOST_PARTS, triton.next_power_of_2(width // groups),
     )  # fmt: skip
@@ -211,17 +205,17 @@ def _pass(
     x: Tensor, gradient: Tensor | None, lines: Tensor, gradient_lines: Tensor | None, relu: bool
 ) -> Tensor:
     """The norm's result, or the gradient of x."""
-    result, (batch, count, width, channels) = torch.empty_like(x), _sizes(x)
-    pass_kernel[triton.cdiv(count, TILE_VOXELS), triton.cdiv(width, channels), batch](
-        x, _or(gradient, x), lines, _or(gradient_lines, lines), result, count, width,
-        gradient is not None, relu, TILE_VOXELS, channels,
+    result, width = torch.empty_like(x), x.shape[-1]
+    pass_kernel[tile_grid(x)](
+        x, or_placeholder(gradient, x), lines, or_placeholder(gradient_lines, lines), result, voxels_of(x), width,
+        gradient is not None, relu, *tile_shape(width),
     )  # fmt: skip
     return result
 
 
-_sums.register_fake(_empty_sums)
-_coefficients.register_fake(_empty_coefficients)
-_gradient_coefficients.register_fake(_empty_gradients)
+partial_sums.register_fake(_empty_sums)
+coefficients.register_fake(_empty_coefficients)
+gradient_coefficients.register_fake(_empty_gradients)
 _pass.register_fake(lambda x, *_: torch.empty_like(x))
 
 
@@ -232,9 +226,9 @@ class Normalise(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, relu: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.count, ctx.eps, ctx.relu = _sizes(x)[1], eps, relu
-        lines, averages, statistics = _coefficients(
-            _sums(x, None, None), weight, bias, groups, ctx.count, eps
+        ctx.count, ctx.eps, ctx.relu = voxels_of(x), eps, relu
+        lines, averages, statistics = coefficients(
+            partial_sums(x, None, None), weight, bias, groups, ctx.count, eps
         )
         variances = statistics[..., 1]
         ctx.save_for_backward(x, lines, statistics)
@@ -248,8 +242,8 @@ class Normalise(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         x, lines, statistics = ctx.saved_tensors
         gradient = gradient.contiguous()
-        sums = _sums(x, gradient, lines if ctx.relu else None)
-        gradient_lines, of_weight, of_bias = _gradient_coefficients(
+        sums = partial_sums(x, gradient, lines if ctx.relu else None)
+        gradient_lines, of_weight, of_bias = gradient_coefficients(
             sums, lines, statistics, of_averages, ctx.count, ctx.eps
         )
         return _pass(x, gradient, lines, gradient_lines, ctx.relu), of_weight, of_bias, None, None, None

@@ -1,14 +1,32 @@
 """Addressing shared by the kernels. A tile is [voxels, channels] of one sample."""
 
+from math import prod
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
-TILE_VOXELS = 128
+TILE_VALUES = 4096
 MOST_PARTS = 256  # programs that share one sum over a sample's voxels
 
 
-def parts_for(voxels: int) -> int:
-    return min(MOST_PARTS, triton.cdiv(voxels, TILE_VOXELS))
+def tile_shape(width: int, values: int = TILE_VALUES) -> tuple[int, int]:
+    channels = min(32, triton.next_power_of_2(width))
+    return values // channels, channels
+
+
+def voxels_of(x: Tensor) -> int:
+    return prod(x.shape[1:-1])
+
+
+def tile_grid(x: Tensor, values: int = TILE_VALUES) -> tuple[int, int, int]:
+    """A program for each tile of x."""
+    voxels, channels = tile_shape(x.shape[-1], values)
+    return triton.cdiv(voxels_of(x), voxels), triton.cdiv(x.shape[-1], channels), len(x)
+
+
+def or_placeholder(tensor: Tensor | None, placeholder: Tensor) -> Tensor:
+    return placeholder if tensor is None else tensor
 
 
 @triton.jit
@@ -23,11 +41,25 @@ def tile_voxels(tile, VOXELS: tl.constexpr):
 
 
 @triton.jit
-def load_tile(pointer, voxels, inside, channels, width):
+def tile_channels(CHANNELS: tl.constexpr):
+    return tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+
+
+@triton.jit
+def load_row(pointer, channels, width):
+    """A value for each channel, to broadcast over a tile."""
+    return tl.load(pointer + channels, mask=channels < width, other=0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def load_as_stored(pointer, voxels, inside, channels, width):
     mask = inside[:, None] & (channels < width)[None, :]
-    return tl.load(
-        pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], mask=mask, other=0.0
-    ).to(tl.float32)
+    return tl.load(pointer + voxels[:, None].to(tl.int64) * width + channels[None, :], mask=mask, other=0.0)
+
+
+@triton.jit
+def load_tile(pointer, voxels, inside, channels, width):
+    return load_as_stored(pointer, voxels, inside, channels, width).to(tl.float32)
 
 
 @triton.jit
@@ -46,12 +78,14 @@ def coordinates(voxels, height, width):
 
 
 @triton.jit
-def tap_offsets(tap):
-    return tap // 9 - 1, tap // 3 % 3 - 1, tap % 3 - 1
-
-
-@triton.jit
 def locate(d, h, w, depth, height, width):
     """The voxels at these coordinates, and which of them exist."""
     inside = (d >= 0) & (d < depth) & (h >= 0) & (h < height) & (w >= 0) & (w < width)
     return (d * height + h) * width + w, inside
+
+
+@triton.jit
+def load_at(pointer, d, h, w, depth, height, breadth, channels, width):
+    """The tile at these coordinates of a zero-padded volume, in the type that it is stored in."""
+    voxels, inside = locate(d, h, w, depth, height, breadth)
+    return load_as_stored(pointer, voxels, inside, channels, width)
