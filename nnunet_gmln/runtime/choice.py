@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from importlib.util import find_spec
 from math import inf
@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 from nnunet_gmln.architectures.base import SegmentationNetwork
 from nnunet_gmln.errors import InputError
+from nnunet_gmln.runtime.examination import calls_in_trial, needs_child
 from nnunet_gmln.runtime.hardware import has_bf16
 from nnunet_gmln.runtime.paths import GPU_WORDS, SINGLE, VARIABLE, RunPath, requested_words
-from nnunet_gmln.runtime.trial import Trial, calls_in_trial, needs_child
+from nnunet_gmln.runtime.trial import Trial
 from nnunet_gmln.runtime.verdicts import Outcome, Verdict
 from nnunet_gmln.runtime.workload import Workload
 
@@ -38,17 +39,15 @@ _PROSPECTS = {
     # Compiling was slower on every CPU job that we timed, so there it takes `check-gpu --only` to try it.
     "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0, 600)),
     "cuda": (
-        _Prospect("bf16", 0.5, 10),
-        _Prospect("fp16", 0.5, 10),
-        _Prospect("graphs", 0.4, 10),
-        _Prospect("lean", 0.03, 10),
-        _Prospect("triton", 0.25, 30),
+        _Prospect("bf16", 0.5, 5),
+        _Prospect("fp16", 0.5, 5),
+        _Prospect("graphs", 0.5, 1),
+        _Prospect("triton", 0.5, 10),
+        _Prospect("lean", 0.03, 30),
         _Prospect("compile", 0.2, 200),
-        _Prospect("triton", 0.03, 200),
     ),
 }
 _CHILD_SECONDS, _IN_PROCESS_SECONDS = 5, 0.2
-_LARGEST_SHARE_OF_A_PREDICTION = 0.1  # that a child's trial may take
 _SMALLEST_GAIN = 0.03  # below this, times differ by chance
 
 
@@ -59,15 +58,15 @@ class Choice:
     verdict: Verdict | None = None
 
 
-def choose(workload: Workload, calls: float, report: Report, *, may_try: bool = True) -> Choice:
+def choose(workload: Workload, calls: float, report: Report, *, longest_trial: float = inf) -> Choice:
     """For a job of `calls` calls. Under torch.distributed, all ranks must call this together to train."""
     if (words := requested_words()) is not None:
         return _forced(workload, words)
     if not (workload.trains and dist.is_initialized()):
-        return Search(workload, calls, report, may_try=may_try).run()
+        return Search(workload, calls, report, longest_trial=longest_trial).run()
     # NCCL would give up on a rank that compiles.
     group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=1))
-    choice = Search(workload, calls, report, may_try=may_try).run()
+    choice = Search(workload, calls, report, longest_trial=longest_trial).run()
     rankings: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(rankings, choice.paths, group)
     dist.destroy_process_group(group)
@@ -102,16 +101,23 @@ def _forced(workload: Workload, words: Sequence[str]) -> Choice:
 class Search:
     """Improves the plain path one word at a time, from stored outcomes and from trials that promise to pay.
 
-    With `anew`, every path is tried again. Without `may_try`, only stored outcomes count.
+    With `anew`, every path is tried again. A path whose start-up is guessed at `longest_trial` seconds or more is not.
     """
 
     def __init__(
-        self, workload: Workload, calls: float, report: Report, *, anew: bool = False, may_try: bool = True
+        self,
+        workload: Workload,
+        calls: float,
+        report: Report,
+        *,
+        anew: bool = False,
+        longest_trial: float = inf,
     ) -> None:
         self._workload, self._calls, self._report, self._anew = workload, calls, report, anew
         self._verdict, self._trial = Verdict(workload), Trial(workload)
         self._cleanup = ExitStack()
-        self._may_try = None if may_try else False  # None until the first trial is wanted
+        self._longest_trial = longest_trial
+        self._may_try = None if longest_trial else False  # None until the first trial is wanted
         self.tried: dict[RunPath, Outcome] = {}
 
     def run(self, only: Sequence[RunPath] = ()) -> Choice:
@@ -150,8 +156,6 @@ class Search:
     def _improved(best: RunPath, word: str) -> RunPath | None:
         if word in ("bf16", "fp16") and best.precision != "fp32":
             return None
-        if word == "compile" and best.form == "triton":  # the compiler writes kernels of its own
-            best = replace(best, form=None)
         return None if word in best.words else best.with_words([word])
 
     def _outcome(self, path: RunPath) -> Outcome | None:
@@ -162,18 +166,20 @@ class Search:
         return plain.seconds if plain and plain.seconds else _guessed_seconds(self._workload)
 
     def _cost(self, path: RunPath, prospect: _Prospect) -> float:
-        overhead = _CHILD_SECONDS if needs_child(self._workload, path) else _IN_PROCESS_SECONDS
-        return overhead + prospect.seconds + calls_in_trial(self._workload, path) * self._seconds_of_a_call()
+        return prospect.seconds + calls_in_trial(self._workload, path) * self._seconds_of_a_call()
 
     def _is_worth_trying(self, path: RunPath, prospect: _Prospect) -> bool:
-        if self._outcome(path) is not None:
+        if self._outcome(path) is not None or prospect.seconds >= self._longest_trial:
             return False
-        share, cost = prospect.gain, self._cost(path, prospect)
-        if needs_child(self._workload, path):
-            share = share if self._workload.trains else min(share, _LARGEST_SHARE_OF_A_PREDICTION)
-            for needed in {SINGLE, self._workload.plain} - self.tried.keys():
-                cost += self._cost(needed, _PROSPECTS[self._workload.device.type][0])
-        return share * self._calls * self._seconds_of_a_call() > cost
+        cost = self._cost(path, prospect)
+        if not needs_child(self._workload, path):
+            cost += _IN_PROCESS_SECONDS
+        elif not self.tried:
+            first = _PROSPECTS[self._workload.device.type][0]
+            cost += _CHILD_SECONDS + sum(
+                self._cost(needed, first) for needed in {SINGLE, self._workload.plain}
+            )
+        return prospect.gain * self._calls * self._seconds_of_a_call() > cost
 
     def _try(self, path: RunPath, prospect: _Prospect) -> None:
         if self._may_try is None:

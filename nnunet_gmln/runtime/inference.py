@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from math import inf
 from types import MethodType
 from typing import Any
 
@@ -96,7 +97,8 @@ class Inference:
             prepare_process(workload.device)
             remaining = max(self._expected - self._tiles, self._tiles, 1)
             self._chosen_until = self._tiles + remaining if may_try else 0
-            choice = choose(workload, remaining / len(workload.images), self._report, may_try=may_try)
+            calls = remaining / len(workload.images)
+            choice = choose(workload, calls, self._report, longest_trial=inf if may_try else 0)
             if self._runner is None or str(choice.paths[0]) not in self._said:
                 self._runner = Runner(choice, _Forward, self._report)
             self._say(str(choice.paths[0]), f"Prediction runs as {choice.paths[0]}: {choice.reason}.")
@@ -138,18 +140,27 @@ class _Forward:
         self._path = path
         self._call: Callable[..., Any] = torch.compile(_call, dynamic=False) if path.compile else _call
         self._pool = torch.cuda.graph_pool_handle() if path.graphs else None
-        self._recordings: dict[nn.Module, tuple[Hashable, TensorFunction]] = {}
+        self._recordings: dict[nn.Module, tuple[list[Tensor], TensorFunction]] = {}
 
     @torch.inference_mode()
     def __call__(self, network: nn.Module, images: Tensor) -> Tensor:
         function: TensorFunction = partial(self._call, _own_forward(network))
-        if self._path.graphs:
-            addresses = tuple(tensor.data_ptr() for tensor in chain(network.parameters(), network.buffers()))
-            if network not in self._recordings or self._recordings[network][0] != addresses:
-                self._recordings[network] = addresses, Replayed(function, self._pool)
-            function = self._recordings[network][1]
         with self._path.in_form(), self._path.autocast(images.device):
-            return function(images)[0]
+            if not self._path.graphs:
+                return function(images)[0]
+            if network in self._recordings:
+                # The addresses are compared while the device works. Holding the tensors keeps the old ones valid.
+                held, replayed = self._recordings[network]
+                logits = replayed(images)[0]
+                if [t.data_ptr() for t in held] == [t.data_ptr() for t in _tensors_of(network)]:
+                    return logits
+            replayed = Replayed(function, self._pool)
+            self._recordings[network] = [t.detach() for t in _tensors_of(network)], replayed
+            return replayed(images)[0]
+
+
+def _tensors_of(network: nn.Module) -> Iterator[Tensor]:
+    return chain(network.parameters(), network.buffers())
 
 
 def _own_forward(network: nn.Module) -> Callable[[Tensor], Any]:

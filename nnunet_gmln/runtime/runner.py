@@ -8,9 +8,9 @@ import torch
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.runtime.allocator import limit_heap
 from nnunet_gmln.runtime.choice import Choice, Report
+from nnunet_gmln.runtime.examination import described
 from nnunet_gmln.runtime.graphs import RecordingFailed
 from nnunet_gmln.runtime.paths import VARIABLE, RunPath
-from nnunet_gmln.runtime.trial import described
 from nnunet_gmln.runtime.verdicts import Outcome
 
 Running = TypeVar("Running")

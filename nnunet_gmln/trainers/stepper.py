@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.runtime.choice import Report, choose
+from nnunet_gmln.runtime.paths import RunPath
 from nnunet_gmln.runtime.runner import Runner
 from nnunet_gmln.trainers.step import Learner, Steps
 from nnunet_gmln.trainers.step_trial import TrainingStep
+
+# A start that is a mistake shows within a few epochs, so slow trials such as compiling wait until then.
+_STEPS_BEFORE_SLOW_TRIALS, _SECONDS_OF_A_SLOW_TRIAL = 2500, 30
 
 
 class Stepper:
@@ -23,10 +28,15 @@ class Stepper:
         self._learner: Learner | None = None
         self._runner: Runner[Steps] | None = None
         self._recorded_numbers: list[Any] = []
+        self._chosen: RunPath | None = None
+        self._steps = 0
         self.path_in_words = ""
 
     def train(self, learner: Learner, batch: dict[str, Any]) -> dict[str, Tensor]:
         tensors = _on_device(batch, learner.device)
+        self._steps += 1
+        if self._steps == _STEPS_BEFORE_SLOW_TRIALS:
+            self._choose(learner, tensors)
         loss, skipped = self._runner_for(learner, tensors).run(lambda steps: steps.train(*tensors))
         return {"loss": loss, "skipped": skipped}
 
@@ -39,17 +49,24 @@ class Stepper:
         if self._runner is not None:
             self._runner.stop()
 
+    def _choose(self, learner: Learner, batch: Sequence[Tensor]) -> None:
+        workload = TrainingStep(learner, batch)
+        longest = _SECONDS_OF_A_SLOW_TRIAL if self._steps < _STEPS_BEFORE_SLOW_TRIALS else inf
+        choice = choose(workload, max(1, self._steps_to_come()), self._report, longest_trial=longest)
+        if (learner, choice.paths[0]) == (self._learner, self._chosen):
+            return
+        self.path_in_words = f"Training runs as {choice.paths[0]}: {choice.reason}."
+        if learner.device.type == "cuda" and "graphs" in workload.ruled_out:
+            self.path_in_words += f" It is slower without graphs: {workload.ruled_out['graphs']}."
+        self._report(self.path_in_words)
+        self._learner, self._chosen = learner, choice.paths[0]
+        self._runner = Runner(choice, partial(Steps, learner), self._report, self._free_memory)
+
     def _runner_for(self, learner: Learner, batch: Sequence[Tensor]) -> Runner[Steps]:
-        if self._runner is None or learner != self._learner:
+        if learner != self._learner:
             self.stop()
-            workload = TrainingStep(learner, batch)
-            choice = choose(workload, max(1, self._steps_to_come()), self._report)
-            self.path_in_words = f"Training runs as {choice.paths[0]}: {choice.reason}."
-            if learner.device.type == "cuda" and "graphs" in workload.ruled_out:
-                self.path_in_words += f" It is slower without graphs: {workload.ruled_out['graphs']}."
-            self._report(self.path_in_words)
-            self._learner = learner
-            self._runner = Runner(choice, partial(Steps, learner), self._report, self._free_memory)
+            self._choose(learner, batch)
+        assert self._runner is not None
         if self._runner.path.graphs and (numbers := _python_numbers(learner)) != self._recorded_numbers:
             self._recorded_numbers = numbers
             self._runner.stop()

@@ -11,7 +11,7 @@ import torch
 from nnunet_gmln.architectures.ops import convolution, depthwise
 from nnunet_gmln.diagnostics.trial_table import workloads
 from nnunet_gmln.errors import InputError
-from nnunet_gmln.runtime import choice, trial
+from nnunet_gmln.runtime import choice, examination
 from nnunet_gmln.runtime.agreement import disagreement, reference_from
 from nnunet_gmln.runtime.choice import Choice
 from nnunet_gmln.runtime.hardware import has_bf16
@@ -30,21 +30,21 @@ needs_bf16 = pytest.mark.skipif(not has_bf16(CPU), reason="needs a processor wit
 
 @pytest.fixture(autouse=True)
 def fewest_calls(monkeypatch):
-    monkeypatch.setattr(trial, "_SECONDS_TO_SETTLE", 0)
-    monkeypatch.setitem(trial._WARM_UP_CALLS, "cpu", 0)
+    monkeypatch.setattr(examination, "_SECONDS_TO_SETTLE", 0)
+    monkeypatch.setattr(examination, "_WARM_UP_CALLS", 0)
 
 
 @cache
 def step_and_reference(network):
     workload = dict(workloads(network, CPU, (32, 16, 32)))["training"]
-    return workload, trial.examine(deepcopy(workload), SINGLE, None)[1]
+    return workload, examination.examine(deepcopy(workload), SINGLE, None)[1]
 
 
 def problem(network, path, spoil=lambda _: None):
     workload, reference = step_and_reference(network)
     workload = deepcopy(workload)
     spoil(workload)
-    return trial.examine(workload, path, reference)[0].problem
+    return examination.examine(workload, path, reference)[0].problem
 
 
 @needs_bf16
@@ -86,7 +86,6 @@ def test_onednns_garbage_on_a_small_grid_is_caught(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    monkeypatch.setitem(trial._WARM_UP_CALLS, "cpu", 5)
     with played_graphs():
         yield
 

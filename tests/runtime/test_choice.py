@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import sleep, time
@@ -16,6 +17,7 @@ from nnunet_gmln.runtime import choice, verdicts
 from nnunet_gmln.runtime.inference import Tiles
 from nnunet_gmln.runtime.paths import VARIABLE
 from nnunet_gmln.runtime.verdicts import CACHE_VARIABLE, Outcome, cache_folder
+from nnunet_gmln.trainers import stepper
 from tests.runtime.gpu_doubles import GPU, patched_cuda
 
 NETWORK = HMNet(4, 3)
@@ -56,10 +58,21 @@ def chosen(calls=LONG, workload=None):
 
 @pytest.mark.parametrize(
     ("calls", "best", "trials"),
-    [(10, "bf16", 0), (5000, "bf16,triton,graphs", 4), (LONG, "bf16,triton,compile,graphs", 7)],
+    [(10, "bf16", 0), (5000, "bf16,triton,graphs", 4), (LONG, "bf16,triton,compile,graphs", 6)],
 )
 def test_a_longer_job_tries_more(gpu, calls, best, trials):
     assert (chosen(calls)[0], len(gpu.tried)) == (best, trials)
+
+
+def test_slow_trials_wait_for_a_run_to_get_going(gpu, monkeypatch):
+    monkeypatch.setattr(stepper, "TrainingStep", lambda *_: OnGpu())
+    monkeypatch.setattr(stepper, "_on_device", lambda *_: [])
+    monkeypatch.setattr(stepper, "Steps", lambda _, path: SimpleNamespace(train=lambda: (str(path), False)))
+    learner, log = SimpleNamespace(device=GPU, loss=None, optimizer=SimpleNamespace(param_groups=[])), []
+    steps = stepper.Stepper(lambda: LONG, log.append, bool)
+    paths = Counter(steps.train(learner, {})["loss"] for _ in range(3000))
+    assert paths == {"bf16,triton,graphs": 2499, "bf16,triton,compile,graphs": 501}
+    assert [line.split(":")[0] for line in log] == [f"Training runs as {path}" for path in paths]
 
 
 def test_a_verdict_is_stored_for_one_device_and_shape(gpu):
@@ -76,7 +89,7 @@ def test_a_verdict_is_stored_for_one_device_and_shape(gpu):
 def test_folds_that_start_together_share_one_trial(gpu):
     with ThreadPoolExecutor(3) as folds:
         first, *others = folds.map(chosen, [LONG] * 3)
-    assert others == [first] * 2 and len(gpu.tried) == 7
+    assert others == [first] * 2 and len(gpu.tried) == 6
 
 
 def test_ranks_take_the_best_path_that_passed_on_all(gpu, monkeypatch):
@@ -149,7 +162,7 @@ def test_a_damaged_verdict_is_made_anew(gpu):
     expected = chosen()
     (stored,) = Path(os.environ[CACHE_VARIABLE]).glob("*.json")
     stored.write_bytes(stored.read_bytes()[:50])
-    assert chosen() == expected and len(gpu.tried) == 14
+    assert chosen() == expected and len(gpu.tried) == 12
 
 
 def test_a_home_that_cannot_be_written(gpu, monkeypatch, tmp_path):
@@ -159,6 +172,6 @@ def test_a_home_that_cannot_be_written(gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "file"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert cache_folder().parent == tmp_path
-    assert chosen() == chosen() and len(gpu.tried) == 7
+    assert chosen() == chosen() and len(gpu.tried) == 6
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
     assert cache_folder() is None and chosen()[0] == "bf16,triton,compile,graphs"

@@ -25,8 +25,11 @@ from nnunet_gmln.architectures.ops.kernels.tiles import (
 _TILE_VALUES = 2048
 _PROGRAMS_OF_A_SUM = 1024
 
+# Each variant takes half a second to compile.
+_for_any_sides = triton.jit(do_not_specialize=["parts", "x_d", "x_h", "x_w", "y_d", "y_h", "y_w"])
 
-@triton.jit
+
+@_for_any_sides
 def gather_kernel(
     x, weight, bias, y, width, x_d, x_h, x_w, y_d, y_h, y_w,
     STRIDE: tl.constexpr, MIRRORED: tl.constexpr, BIAS: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,
@@ -52,7 +55,7 @@ def gather_kernel(
     store_tile(sample_of(y, count, width), voxels, voxels < count, channels, width, total)
 
 
-@triton.jit
+@_for_any_sides
 def spread_kernel(
     y, weight, x, width, x_d, x_h, x_w, y_d, y_h, y_w, VOXELS: tl.constexpr, CHANNELS: tl.constexpr
 ):
@@ -74,7 +77,7 @@ def spread_kernel(
         store_tile(x, written, inside, channels, width, total)
 
 
-@triton.jit
+@_for_any_sides
 def weight_gradient_kernel(
     x, gradient, sums, parts, width, x_d, x_h, x_w, y_d, y_h, y_w,
     STRIDE: tl.constexpr, VOXELS: tl.constexpr, CHANNELS: tl.constexpr,

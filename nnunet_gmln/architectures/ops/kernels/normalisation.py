@@ -72,7 +72,7 @@ def group_sums(sums, sample, parts, channels, inside, width, PARTS: tl.constexpr
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts", "width", "size"])
 def coefficients_kernel(
     sums, weight, bias, lines, averages, statistics, parts, width, size, per_voxel, eps,
     PARTS: tl.constexpr, SIZE: tl.constexpr,
@@ -93,7 +93,7 @@ def coefficients_kernel(
     tl.store(pair + 1, variance)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["parts", "width", "size"])
 def gradient_coefficients_kernel(
     sums, lines, statistics, of_averages, gradient_lines, of_weight, of_bias,
     batch, parts, width, size, per_voxel, eps, OF_AVERAGES: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
@@ -142,6 +142,10 @@ def pass_kernel(
     store_tile(sample_of(result, count, width), voxels, voxels < count, channels, width, tile)
 
 
+def _group_tile(size: int) -> int:
+    return 8 if size <= 8 else max(32, triton.next_power_of_2(size))  # few variants to compile
+
+
 def _empty_sums(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(len(x), min(MOST_PARTS, tile_grid(x)[0]), 2, x.shape[-1], dtype=torch.float32)
 
@@ -176,7 +180,7 @@ def coefficients(
     size = width // groups
     coefficients_kernel[groups, batch](
         sums, weight.contiguous(), bias.contiguous(), *results, parts, width, size, 1 / count, eps,
-        MOST_PARTS, triton.next_power_of_2(size),
+        MOST_PARTS, _group_tile(size),
     )  # fmt: skip
     return results
 
@@ -195,7 +199,7 @@ def gradient_coefficients(
     gradient_coefficients_kernel[(groups,)](
         sums, lines, statistics, or_placeholder(of_averages, lines).contiguous(), *results,
         batch, parts, width, width // groups, 1 / count, eps,
-        of_averages is not None, MOST_PARTS, triton.next_power_of_2(width // groups),
+        of_averages is not None, MOST_PARTS, _group_tile(width // groups),
     )  # fmt: skip
     return results
 
