@@ -1,19 +1,15 @@
 """The networks that plans, trainers and models can name."""
 
-from typing import TypeVar
-
 from torch import nn
 
 from nnunet_gmln.errors import InputError
-
-Network = TypeVar("Network", bound=type[nn.Module])
 
 NETWORKS: dict[str, type[nn.Module]] = {}
 
 _RESERVED = ("unet", "stock", "control", "fastunet", "finetuned")  # templates and contenders of ours
 
 
-def register_network(network: Network) -> Network:
+def register_network[Network: type[nn.Module]](network: Network) -> Network:
     """Gives a network a plans template, its name in lower case, and a trainer, nnUNetTrainer<Name>.
 
     Its constructor takes `input_channels` and `num_classes`. Its other arguments become settings.

@@ -1,7 +1,6 @@
 """Runs a job on its chosen path, and on the next best if that fails after all."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 
@@ -13,11 +12,8 @@ from nnunet_gmln.runtime.graphs import RecordingFailed
 from nnunet_gmln.runtime.paths import VARIABLE, RunPath
 from nnunet_gmln.runtime.verdicts import Outcome
 
-Running = TypeVar("Running")
-Result = TypeVar("Result")
 
-
-class Runner(Generic[Running]):
+class Runner[Running]:
     """`start` makes what runs on a path. `free_memory` says whether it has freed any."""
 
     def __init__(
@@ -35,7 +31,7 @@ class Runner(Generic[Running]):
     def path(self) -> RunPath:
         return self._paths[0]
 
-    def run(self, call: Callable[[Running], Result]) -> Result:
+    def run[Result](self, call: Callable[[Running], Result]) -> Result:
         while True:
             try:
                 if self._running is None:

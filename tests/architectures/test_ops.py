@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from nnunet_gmln.architectures import ops
-from nnunet_gmln.architectures.layers import Conv, GroupNorm, Pointwise
+from nnunet_gmln.architectures.gmln.graph_interaction import ModalityStem
+from nnunet_gmln.architectures.layers import Conv, DepthwiseConv, GroupNorm, NarrowConv, Pointwise
 from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -150,6 +151,24 @@ def test_lanes(form, lanes, monkeypatch):
     by_channel = [(4, 4 * lanes, 1, 3, 3, 3), *[(4, 4 * lanes)] * 3]
     assert_same(
         form, ours, definition, random((2, 4, 6, 8, lanes), *by_channel, (2, 16, lanes, 32), (32 * lanes, 16))
+    )
+
+
+@pytest.mark.parametrize("form", [TRITON])
+def test_the_compiler_traces_through_the_kernels(form):
+    torch.manual_seed(0)
+    stem = ModalityStem(1, modality_encoders=True, graph_interaction=False)
+    layers = nn.Sequential(NarrowConv(4, 8, 3), DepthwiseConv(8, stride=2), NarrowConv(8, 1, 3), stem).to(
+        DEVICE
+    )
+    compiled = torch.compile(layers, backend="aot_eager", fullgraph=True, dynamic=False)
+
+    def definition(x, *_):
+        with ops.forced_form("cpu"):
+            return ops.channels_first(layers(ops.channels_last(x)))
+
+    assert_same(
+        form, lambda x, *_: ops.unpack(compiled(x)), definition, [*random((1, 4, 4, 4, 4)), layers[0].weight]
     )
 
 

@@ -91,7 +91,8 @@ def graphs(monkeypatch):
 
 
 @pytest.mark.parametrize("network", ["GMLN", "HMNet"])
-def test_a_recorded_step_follows_the_batch_the_rate_and_the_weights(graphs, network):
+def test_a_recorded_step_follows_the_batch_the_rate_and_the_weights(graphs, network, monkeypatch):
+    monkeypatch.setattr(examination, "_WARM_UP_CALLS", 1)
     before = PlayedGraph.replays
     assert problem(network, GRAPHS) is None
     assert PlayedGraph.replays - before == 5

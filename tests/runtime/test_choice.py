@@ -72,7 +72,9 @@ def test_slow_trials_wait_for_a_run_to_get_going(gpu, monkeypatch):
     steps = stepper.Stepper(lambda: LONG, log.append, bool)
     paths = Counter(steps.train(learner, {})["loss"] for _ in range(3000))
     assert paths == {"bf16,triton,graphs": 2499, "bf16,triton,compile,graphs": 501}
-    assert [line.split(":")[0] for line in log] == [f"Training runs as {path}" for path in paths]
+    assert [line.split(":")[0] for line in log if "runs as" in line] == [
+        f"Training runs as {path}" for path in paths
+    ]
 
 
 def test_a_verdict_is_stored_for_one_device_and_shape(gpu):

@@ -86,7 +86,7 @@ def test_a_fault_costs_speed_and_is_logged(train, monkeypatch, fault, cause):
 
 
 def test_without_a_compiler_the_next_best_path_runs_and_other_folds_know(train, monkeypatch, tmp_path):
-    hopeful = [prospect._replace(gain=0.3) for prospect in choice._PROSPECTS["cpu"]]
+    hopeful = [prospect._replace(gain=0.3, seconds=20) for prospect in choice._PROSPECTS["cpu"]]
     monkeypatch.setitem(choice._PROSPECTS, "cpu", hopeful)
     monkeypatch.setenv("CXX", str(tmp_path / "missing"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))

@@ -1,7 +1,6 @@
 """Where large tensors come from, and which of them are made twice rather than kept."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +13,8 @@ _LARGE_BYTES, _ALIGNMENT = 2**22, 64
 _LARGE_BATCH = 2**21  # voxels
 _CACHE_BYTES = 2**21  # of one core
 
-Result = TypeVar("Result")
 
-
-def recomputed(layers: Callable[[], Result], x: Tensor) -> Result:
+def recomputed[Result](layers: Callable[[], Result], x: Tensor) -> Result:
     """Runs cheap layers on the volumes x again in the backward pass, where memory is short: in fp32 on a CPU."""
     is_short = uses_cpu_kernels(x) and x.dtype.itemsize > 2 and x.shape[:4].numel() >= _LARGE_BATCH
     if is_short and torch.is_grad_enabled():

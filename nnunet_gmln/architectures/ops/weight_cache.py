@@ -5,15 +5,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, wraps
 from itertools import chain
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch._guards import detect_fake_mode
 
 from nnunet_gmln.architectures.ops.forms import is_traced
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _active_cache: ContextVar["WeightCache | None"] = ContextVar("weight_cache", default=None)
 
@@ -60,7 +58,7 @@ class WeightCache:
         return self._results[key][0]
 
 
-def once_per_weights(function: Function) -> Function:
+def once_per_weights[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a function that depends only on parameters and on hashable, positional settings."""
 
     @wraps(function)
@@ -71,7 +69,7 @@ def once_per_weights(function: Function) -> Function:
     return cast(Function, cached)
 
 
-def once_per_shapes(function: Function, *, kept: int | None = None) -> Function:
+def once_per_shapes[Function: Callable[..., Any]](function: Function, *, kept: int | None = None) -> Function:
     """Marks a function that makes constant tensors from hashable settings, in training too.
 
     By default none is ever dropped, since a CUDA graph may point at it.

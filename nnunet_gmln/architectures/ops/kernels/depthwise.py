@@ -1,6 +1,7 @@
 """The depthwise 3^3 convolution, at stride 1 or 2. Weights are [27, C], and programs share out the result's grid."""
 
-from typing import Any, Sequence  # noqa: UP035 - torch 2.6 infers no schema from collections.abc's
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton

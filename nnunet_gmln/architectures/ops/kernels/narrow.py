@@ -89,7 +89,7 @@ def narrow_kernel(
     h, w = voxels // breadth, voxels % breadth
     total = tl.zeros((VOXELS, 16), tl.float32)
     for step in range(SLICES + 2):
-        d, along_d = first + step - 1, (step + columns // 4) % 3
+        d, along_d = tl.zeros_like(h) + first + step - 1, (step + columns // 4) % 3
         for in_plane in tl.static_range(9):
             at_h, at_w = h + in_plane // 3 - 1, w + in_plane % 3 - 1
             rows = (along_d * 9 + in_plane) * 4 + columns % 4
@@ -98,11 +98,11 @@ def narrow_kernel(
                 tl.trans(load_as_stored(weight, rows, columns < 12, channels, width)),
             )
         is_done = (along_d == 2) & (columns < 12)
-        is_wanted = is_done & (columns % 4 < outputs) & (step >= 2) & (d <= depth)
+        exists = (voxels < plane) & (d > first) & (d <= depth)
         tl.store(
-            narrow + ((d - 1) * plane + voxels[:, None]) * outputs + columns[None, :] % 4,
+            narrow + ((d - 1) * plane + voxels)[:, None] * outputs + columns[None, :] % 4,
             total.to(narrow.dtype.element_ty),
-            mask=(voxels < plane)[:, None] & is_wanted[None, :],
+            mask=exists[:, None] & (is_done & (columns % 4 < outputs))[None, :],
         )
         total = tl.where(is_done[None, :], 0.0, total)
 
