@@ -61,7 +61,7 @@ def draw_phantom(
         """1 on the surface of a slightly dented ellipsoid, 0 at its centre."""
         offsets = [(axis - at) / size for axis, at, size in zip(axes, centre, semi_axes, strict=True)]
         dents = sum(np.sin(3 * offset + random.uniform(0, 2 * np.pi)) for offset in offsets)
-        return np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.025 * dents)
+        return np.asarray(np.sqrt(sum(offset**2 for offset in offsets)) * (1 + 0.025 * dents))
 
     def texture(grain: float) -> np.ndarray:
         """Smooth noise of unit spread, whose grain is a share of the field of view."""

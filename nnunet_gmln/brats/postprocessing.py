@@ -72,7 +72,7 @@ def distinct_outcomes(
     for index, candidate in enumerate(candidates):
         stays = lesion_ml >= candidate.min_lesion_ml
         is_trace = 0 < enhancing_voxels[stays].sum() * voxel_ml < candidate.min_enhancing_ml
-        groups.setdefault((sizes[stays].sum(), is_trace), []).append(index)
+        groups.setdefault((int(sizes[stays].sum()), bool(is_trace)), []).append(index)
     for (_, is_trace), indices in groups.items():
         outcome = mask.copy()
         if is_trace:

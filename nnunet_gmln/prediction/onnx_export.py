@@ -14,10 +14,8 @@ _TOLERANCE = 2e-3  # of the logits' norm
 
 
 def check_onnx_installed() -> None:
-    if torch.__version__ < "2.8" or not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise InputError(
-            "ONNX export needs the extra, with PyTorch 2.8 or later: pip install '.[onnx]' in the clone."
-        )
+    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+        raise InputError("ONNX export needs the extra: pip install '.[onnx]' in the clone.")
 
 
 def write_onnx(model: Model, fold: str, path: Path) -> float:

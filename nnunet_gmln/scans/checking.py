@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from nnunet_gmln.scans.expectations import Expectations
 from nnunet_gmln.scans.grid import Grid
 from nnunet_gmln.scans.names import stem
 from nnunet_gmln.scans.volumes import Volume, read_volumes
-
-_Candidate = TypeVar("_Candidate", Path, Source)
 
 ON_TRUST = "accepted on trust, though "
 
@@ -116,8 +113,8 @@ def check_scan(name: str, given: Given, expected: Expectations) -> Scan:
     )
 
 
-def read_only_candidate(
-    candidates: Sequence[_Candidate], role: str, read: Callable[[_Candidate], Volume]
+def read_only_candidate[Candidate: (Path, Source)](
+    candidates: Sequence[Candidate], role: str, read: Callable[[Candidate], Volume]
 ) -> Volume:
     """Reads the file for one role. Equal copies of one name, as `x.nii` beside `x.nii.gz`, count once."""
     paths = [each.path if isinstance(each, Source) else each for each in candidates]

@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.processes import usable_cores
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 _MAX_DEFAULT_WORKERS = 8
 
 Progress = Callable[[int, int], None]  # cases done, cases in all
 
 
-def map_cases(
-    job: Callable[[_Item], _Result],
-    items: Sequence[_Item],
+def map_cases[Item, Result](
+    job: Callable[[Item], Result],
+    items: Sequence[Item],
     workers: int | None = None,
     progress: Progress | None = None,
-) -> tuple[list[_Result], list[InputError]]:
+) -> tuple[list[Result], list[InputError]]:
     """The results of the good cases and the errors of the bad ones, both in order."""
 
-    def attempt(item: _Item) -> _Result | InputError:
+    def attempt(item: Item) -> Result | InputError:
         try:
             return job(item)
         except InputError as error:
@@ -33,7 +30,7 @@ def map_cases(
     results, errors = [], []
     with ThreadPoolExecutor(workers or min(usable_cores(), _MAX_DEFAULT_WORKERS)) as pool:
         try:
-            outcomes: Iterator[_Result | InputError] = pool.map(attempt, items)
+            outcomes: Iterator[Result | InputError] = pool.map(attempt, items)
             for done, outcome in enumerate(outcomes, start=1):
                 if isinstance(outcome, InputError):
                     errors.append(outcome)

@@ -39,7 +39,7 @@ def has_wrapped(voxels: np.ndarray) -> bool:
     beside_brightest = np.minimum(first, second)[np.maximum(first, second) > top - 0.15 * (top - low)]
     depth = (beside_brightest - low) / (middle - low or 1)
     darkest, dark = np.histogram(depth.clip(0), (0, 0.35, 0.75))[0]
-    return bool(darkest > 0.6 * max(dark, 10) and middle - low > 0.25 * (top - low))
+    return bool(darkest > 0.6 * max(int(dark), 10) and middle - low > 0.25 * (top - low))
 
 
 def _is_cut_off(values: np.ndarray, top: float) -> bool:

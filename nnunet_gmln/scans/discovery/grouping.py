@@ -4,14 +4,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from nnunet_gmln.scans import names
 from nnunet_gmln.scans.discovery.roles import Finding, Scope
 from nnunet_gmln.scans.names import LABEL, case_key, has_digit
 from nnunet_gmln.scans.patients import is_visit, patient_name
-
-_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Group:
         return _roles(self.findings)
 
 
-def split(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+def split[Item](items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     parts = defaultdict(list)
     for item in items:
         parts[key(item)].append(item)
