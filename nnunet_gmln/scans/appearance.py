@@ -176,7 +176,10 @@ def _cells(indices: Sequence[int]) -> tuple[np.ndarray, ...]:
 
 def _table(values: np.ndarray, details: np.ndarray) -> np.ndarray:
     """For samples [images, points]. The diagonal describes each image alone."""
-    ranks, detail_ranks = (each.argsort(axis=1).argsort(axis=1) / each.shape[1] for each in (values, details))
+    # How the default sort breaks ties depends on NumPy's version and on the processor.
+    ranks, detail_ranks = (
+        each.argsort(axis=1, stable=True).argsort(axis=1) / each.shape[1] for each in (values, details)
+    )
     kinship = np.corrcoef(detail_ranks)
     # What one image has beyond another is lopsided if it is enhancement, which only ever brightens.
     scaled = details / details.std(axis=1, keepdims=True)
