@@ -54,7 +54,7 @@ class ModalityEncoders(_EachModality):
         Z = Conv(ReLU(GroupNorm(Y))) + Y                                                                       (2)
 
     The modalities run side by side, as lanes. Each of the norm's four groups is one branch, so the branches
-    are never concatenated. The pooling and the convolution after it are one 3^3 kernel with equal taps.
+    are never concatenated.
     """
 
     def __init__(self, modalities: int) -> None:
@@ -63,10 +63,10 @@ class ModalityEncoders(_EachModality):
     def forward(self, x: Tensor) -> ModalityFeatures:
         lanes = ops.Lanes.of_channels(x)
         y = [
-            lanes.conv_relu(*self._kernel("point.0", 1)),
+            lanes.conv_relu(*self._kernel("point.0")),
             ops.recomputed(lambda: self._two_layers(lanes, "near"), x),
             ops.recomputed(lambda: self._two_layers(lanes, "far"), x),
-            lanes.conv_relu(*self._kernel("pooled.0", 3)),
+            lanes.neighbourhood_sums().conv_relu(*self._kernel("pooled.0", 3**3)),
         ]
         norm: Any = self[0].norm
         by_branch = zip(y, *self._norms_by_branch(), strict=True)
@@ -77,13 +77,12 @@ class ModalityEncoders(_EachModality):
 
     def _two_layers(self, lanes: ops.Lanes, branch: str) -> ops.Lanes:
         weight, bias = self.joined(f"{branch}.1.0")
-        return lanes.conv_relu(*self._kernel(f"{branch}.0.0", 1), before=weight).conv_relu(weight, bias)
+        return lanes.conv_relu(*self._kernel(f"{branch}.0.0"), before=weight).conv_relu(weight, bias)
 
     @ops.once_per_weights
-    def _kernel(self, layer: str, pooling: int) -> tuple[Tensor, Tensor]:
+    def _kernel(self, layer: str, divisor: int = 1) -> tuple[Tensor, Tensor]:
         weight, bias = self.joined(layer)
-        weight = weight / pooling**3 if pooling > 1 else weight
-        return weight[..., None, None, None].expand(-1, -1, pooling, pooling, pooling), bias
+        return (weight / divisor if divisor > 1 else weight)[..., None, None, None], bias
 
     @ops.once_per_weights
     def _norms_by_branch(self) -> list[tuple[Tensor, ...]]:

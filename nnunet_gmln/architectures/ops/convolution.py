@@ -8,7 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nnunet_gmln.architectures.ops.folding import fold_convolution, merge_groups, packed_padding
-from nnunet_gmln.architectures.ops.forms import form_for, fuses_by_hand, uses_cpu_kernels, uses_onednn
+from nnunet_gmln.architectures.ops.forms import (
+    VECTOR_WIDTH,
+    form_for,
+    fuses_by_hand,
+    uses_cpu_kernels,
+    uses_onednn,
+)
 from nnunet_gmln.architectures.ops.layout import (
     COLUMN,
     OCTANT,
@@ -129,7 +135,7 @@ def _conv_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     line = (x.new_zeros(len(weight)) if bias is None else bias).repeat(width, 1)
     rows, y = _rows_as_outputs(weight), line.repeat(batch, depth + 2, height, 1, 1)
     for slab in slabs(x):
-        above, level, below = conv(x[slab], rows, padding=(0, 0, 1)).chunk(3, -1)
+        above, level, below = conv(x[slab], rows, padding=(0, 0, 1))[..., : 9 * len(weight)].chunk(3, -1)
         level[:, :, 1:].add_(above[:, :, :-1])
         level[:, :, :-1].add_(below[:, :, 1:])
         for tap, part in enumerate(level.chunk(3, -1)):
@@ -139,7 +145,9 @@ def _conv_by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @once_per_weights
 def _rows_as_outputs(weight: Tensor) -> Tensor:
-    return weight.permute(3, 2, 0, 1, 4).flatten(0, 2)[:, :, None, None]
+    """Padded to whole vector registers, since oneDNN is slow with the rest of one."""
+    rows = weight.permute(3, 2, 0, 1, 4).flatten(0, 2)
+    return F.pad(rows, (0, 0, 0, 0, 0, -len(rows) % VECTOR_WIDTH))[:, :, None, None]
 
 
 def blocked_conv(

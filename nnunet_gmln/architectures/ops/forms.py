@@ -10,6 +10,8 @@ from torch import Tensor
 
 Form = Literal["cpu", "gpu", "triton"]
 
+VECTOR_WIDTH = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # in single precision
+
 _forced_form: Form | None = None
 
 

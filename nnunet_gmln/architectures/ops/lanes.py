@@ -14,8 +14,15 @@ from torch import Tensor
 
 from nnunet_gmln.architectures.ops.channelwise import global_average
 from nnunet_gmln.architectures.ops.convolution import Activation, as_bias, bias_dtype, blocked_conv, conv
+from nnunet_gmln.architectures.ops.depthwise import depthwise_conv
 from nnunet_gmln.architectures.ops.folding import identity
-from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels, uses_onednn
+from nnunet_gmln.architectures.ops.forms import (
+    VECTOR_WIDTH,
+    form_for,
+    precise_dtype,
+    uses_cpu_kernels,
+    uses_onednn,
+)
 from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack
 from nnunet_gmln.architectures.ops.memory import new_like, slabs
 from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
@@ -40,6 +47,14 @@ class Lanes:
         """One lane for each channel of [B, D, H, W, C]. The sides must be even."""
         block = VOXEL if form_for(x) == "cpu" else OCTANT
         return Lanes(pack(x, block).transpose(-1, -2).flatten(-2).contiguous(), x.shape[-1], block)
+
+    def neighbourhood_sums(self) -> "Lanes":
+        """Over each voxel's 3^3, for lanes of one channel."""
+        ones = self.values.new_ones(self.count, 1, 3, 3, 3, dtype=precise_dtype(self.values))
+        if self.block == VOXEL:
+            return Lanes(depthwise_conv(self.values, ones), self.count, VOXEL)
+        sums = blocked_conv(self.values, ones, None, self.block, self.block, groups=self.count)
+        return Lanes(sums, self.count, self.block)
 
     def conv_relu(self, weight: Tensor, bias: Tensor, *, before: Tensor | None = None) -> "Lanes":
         """A convolution in each lane. If another one follows, `before` is its weight."""
@@ -81,8 +96,8 @@ class Lanes:
 
 
 def _wants_columns(weight: Tensor) -> bool:
-    """Up to 3^3, a block-diagonal kernel on single voxels is as fast, and its result needs no reordering."""
-    return weight.shape[-1] > 3
+    """A block-diagonal kernel on single voxels needs no reordering, which outweighs some waste."""
+    return weight.shape[-1] > 3 or (weight[0].numel() > 8 * VECTOR_WIDTH and not torch.is_grad_enabled())
 
 
 def mix_lanes(volumes: Sequence[Lanes], matrix: Tensor, bias: Tensor) -> Tensor:

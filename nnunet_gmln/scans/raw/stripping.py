@@ -3,12 +3,14 @@
 import threading
 import warnings
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import nibabel
 import numpy as np
+from packaging.version import Version
 
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.scans.volumes import Volume, read_volume
@@ -21,9 +23,10 @@ _GIVE_A_MASK = "give a brain mask of your own (brain_mask=FILE, or that column o
 
 def find_brain(head: np.ndarray) -> np.ndarray:
     """For a T1-weighted head in LPS order with 1 mm voxels. Empty if nothing looks like a brain."""
-    if not find_spec("deepbet"):
+    if not find_spec("deepbet") or Version(version("torch")) >= Version("2.16.dev0"):
         raise InputError(
-            f'Removing the skull needs deepbet. Run pip install ".[raw]" in the clone, or {_GIVE_A_MASK}.'
+            "Removing the skull needs deepbet, and for it a PyTorch before 2.16. "
+            f'Run pip install ".[raw]" in the clone, or {_GIVE_A_MASK}.'
         )
     image = nibabel.Nifti1Image(head.T, np.diag([-1, -1, 1, 1]))
     with _LOCK:
