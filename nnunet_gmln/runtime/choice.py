@@ -39,10 +39,10 @@ _PROSPECTS = {
     # Compiling was slower on every CPU job that we timed, so there it takes `check-gpu --only` to try it.
     "cpu": (_Prospect("bf16", 0.35, 0), _Prospect("compile", 0, 600)),
     "cuda": (
-        _Prospect("bf16", 0.5, 5),
-        _Prospect("fp16", 0.5, 5),
+        _Prospect("bf16", 0.5, 10),
+        _Prospect("fp16", 0.5, 10),
         _Prospect("graphs", 0.5, 1),
-        _Prospect("triton", 0.5, 10),
+        _Prospect("triton", 0.5, 15),
         _Prospect("lean", 0.03, 30),
         _Prospect("compile", 0.2, 200),
     ),
