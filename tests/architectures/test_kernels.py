@@ -17,13 +17,17 @@ from nnunet_gmln.architectures.gmln.graph_interaction import ModalityStem
 built = set()
 
 def build(kernel, *arguments, grid, warmup, **options):
-    signature, constants = {}, {}
+    signature, constants, aligned = {}, {}, {}
     for parameter, value in zip(kernel.params, arguments, strict=True):
-        is_constant = parameter.is_constexpr or (type(value) is int and value == 1)  # as a launch specialises
+        specialises = not parameter.do_not_specialize and type(value) is int  # as a launch does
+        is_constant = parameter.is_constexpr or (specialises and value == 1)
         signature[parameter.name] = "constexpr" if is_constant else mangle_type(value)
         if is_constant:
             constants[parameter.name] = value
-    assert triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32), options).asm["cubin"]
+        elif torch.is_tensor(value) or (specialises and value % 16 == 0):
+            aligned[parameter.num,] = [["tt.divisibility", 16]]
+    source = ASTSource(kernel, signature, constants, aligned)
+    assert triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["cubin"]
     built.add(kernel.fn)
 
 JITFunction.run = build
