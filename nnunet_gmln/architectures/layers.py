@@ -1,5 +1,6 @@
 """PyTorch's layers, with their parameters and initialisation, applied to [B, D, H, W, C]."""
 
+import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures import ops
@@ -55,6 +56,26 @@ class GroupNorm(nn.GroupNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.group_norm_(x, self.weight, self.bias, self.num_groups, self.eps, relu=self.relu)
+
+
+class BatchRenorm(nn.Module):
+    """Normalises by running statistics, in training too, so a patch's result does not depend on what else it shows."""
+
+    moments: Tensor
+    steps: Tensor
+
+    def __init__(self, channels: int, *, relu: bool = False, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.relu, self.eps = relu, eps
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.register_buffer("moments", torch.stack([torch.zeros(channels), torch.ones(channels)]))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return ops.norm_by_moments_(x, self.weight, self.bias, self.moments, self.eps, relu=self.relu)
+        momentum = self.steps.add_(1).rsqrt().clamp(min=0.1)  # at first, the statistics change quickly
+        return ops.batch_renorm(x, self.weight, self.bias, self.moments, momentum, self.eps, relu=self.relu)
 
 
 class LayerNorm(nn.LayerNorm):

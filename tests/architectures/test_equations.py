@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from nnunet_gmln.architectures import GMLN, HMNet, ops
+from nnunet_gmln.architectures.layers import BatchRenorm
 from tests.architectures import literal
 
 LITERAL = {GMLN: literal.gmln, HMNet: literal.hmnet}
@@ -83,6 +84,17 @@ def test_large_batches_keep_less_for_the_same_gradients(architecture, monkeypatc
 def test_ablations(architecture, settings):
     network = perturbed(architecture, 3, 5, **settings)
     assert_equal_to_literal(network, settings, torch.randn(1, 3, 16, 10, 20, dtype=torch.float64), "cpu")
+
+
+def test_renorm_leaves_group_norms_to_the_blocks_and_counts_each_batch_once(monkeypatch):
+    monkeypatch.setattr(ops.memory, "_LARGE_BATCH", 1)
+    network = HMNet(2, 3, block="dense", renorm=True)
+    network(torch.randn(2, 2, 16, 16, 32)).sum().backward()
+    for name, layer in HMNet(2, 3, block="dense").named_modules():
+        if isinstance(layer, torch.nn.GroupNorm):
+            norm = network.get_submodule(name)
+            assert norm.relu == layer.relu and isinstance(norm, BatchRenorm) != (".blocks." in name)
+            assert getattr(norm, "steps", 1) == 1
 
 
 @pytest.mark.parametrize("form", ["cpu", "gpu"])

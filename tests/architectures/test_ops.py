@@ -10,7 +10,14 @@ from torch import nn
 
 from nnunet_gmln.architectures import ops
 from nnunet_gmln.architectures.gmln.graph_interaction import ModalityStem
-from nnunet_gmln.architectures.layers import Conv, DepthwiseConv, GroupNorm, NarrowConv, Pointwise
+from nnunet_gmln.architectures.layers import (
+    BatchRenorm,
+    Conv,
+    DepthwiseConv,
+    GroupNorm,
+    NarrowConv,
+    Pointwise,
+)
 from nnunet_gmln.architectures.ops.casting import jointly_cast
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -91,6 +98,31 @@ def test_batch_norm(form):
         random((2, 5, 6, 7, 5)),
     )
     torch.testing.assert_close(ours.state_dict(), torchs.state_dict())
+
+
+@every_form
+@pytest.mark.parametrize(("steps", "momentum"), [(0, 1), (3, 0.5), (500, 0.1)])
+def test_batch_renorm(form, steps, momentum):
+    norm = BatchRenorm(5, relu=True).to(DEVICE)
+    x, norm.weight.data, norm.bias.data = random((2, 5, 6, 7, 5), (5,), (5,))
+    norm.steps += steps
+    running_mean = momentum * (2 * x + 1).detach().mean((0, 1, 2, 3))
+    running_square = 1 - momentum + momentum * (2 * x + 1).detach().square().mean((0, 1, 2, 3))
+    running_deviation = (running_square - running_mean**2 + 1e-5).sqrt()
+
+    def definition(x, weight, bias):  # Ioffe's algorithm 1, without clipping
+        x = ops.channels_last(2 * x + 1)
+        mean, deviation = x.mean((0, 1, 2, 3)), (x.var((0, 1, 2, 3), correction=0) + 1e-5).sqrt()
+        r, d = (deviation / running_deviation).detach(), ((mean - running_mean) / running_deviation).detach()
+        return ops.channels_first((((x - mean) / deviation * r + d) * weight + bias).relu())
+
+    inputs = [x, norm.weight, norm.bias]
+    assert_same(form, lambda x, *_: norm(2 * x + 1), definition, inputs)
+    for with_gradient in (True, False):  # a patch by itself then gives what it gave in the batch
+        with ops.forced_form(form), torch.set_grad_enabled(with_gradient):
+            alone = norm.eval()(2 * x[:1] + 1)
+        expected = ops.channels_last(definition(ops.channels_first(x), *inputs[1:]))
+        torch.testing.assert_close(alone, expected[:1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [(1, 1, 2), (18, 17, 16)])

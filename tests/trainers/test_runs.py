@@ -229,10 +229,13 @@ trainer.train_step = lambda batch: (images.append(batch["data"]), step(batch))[1
 trainer.run_training()
 
 from nnunet_gmln.architectures import ops
+from nnunet_gmln.architectures.layers import BatchRenorm
 torch.manual_seed(0)
 x, norm = torch.randn(3, 2, 2, 2, 4).double().requires_grad_(), torch.nn.SyncBatchNorm(4).double()
 ops.batch_norm(x[:1] if rank == 0 else x[1:], norm).pow(3).sum().backward()
-torch.save([trainer.network.state_dict(), images, x.detach(), x.grad, norm.state_dict()], folder / f"{rank}.pt")
+(renorm := BatchRenorm(4).double())(x[:1] if rank == 0 else x[1:])
+results = [trainer.network.state_dict(), images, x.detach(), x.grad, norm.state_dict(), renorm.moments]
+torch.save(results, folder / f"{rank}.pt")
 """
 
 
@@ -290,3 +293,5 @@ def test_two_ranks_end_with_equal_weights_and_statistics(scratch_lab, tmp_path):
     norm(x.movedim(-1, 1)).pow(3).sum().backward()
     torch.testing.assert_close(first[3] + second[3], x.grad)
     torch.testing.assert_close(first[4], norm.state_dict())
+    moments = torch.stack([x, x**2]).detach().mean((1, 2, 3, 4))
+    torch.testing.assert_close([first[5], second[5]], [moments] * 2)

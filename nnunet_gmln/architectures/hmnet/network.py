@@ -12,7 +12,7 @@ from nnunet_gmln.architectures.hmnet.ablation_blocks import Bottleneck, DenseBlo
 from nnunet_gmln.architectures.hmnet.channel_weighting import ConditionalChannelWeighting
 from nnunet_gmln.architectures.hmnet.fusion import FusionKind, MultiResolutionFusion, downsampling
 from nnunet_gmln.architectures.hmnet.units import dense_unit
-from nnunet_gmln.architectures.layers import GroupNorm, NarrowConv
+from nnunet_gmln.architectures.layers import BatchRenorm, GroupNorm, NarrowConv
 from nnunet_gmln.architectures.registry import register_network
 from nnunet_gmln.errors import InputError
 
@@ -74,7 +74,8 @@ class HMNetEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        stem = ops.recomputed(lambda: self.stem(x), x)
+        keeps_statistics = isinstance(self.stem[1], BatchRenorm)  # which a second run would move again
+        stem = self.stem(x) if keeps_statistics else ops.recomputed(lambda: self.stem(x), x)
         return stem, self.stages([self.stem_halvings(stem)])
 
 
@@ -121,6 +122,7 @@ class HMNet(SegmentationNetwork):
         fusion: "lmrf"; HRNet's "plain"; or "separable", which is plain upwards and LMRF downwards.
         skip: Add the stem's full-resolution features before the last convolution.
         stem_stride: 2 or 4; the finest branch of a 128^3 patch is then 64^3 or 32^3.
+        renorm: Batch renormalisation in place of each GroupNorm outside the blocks. This is not in the paper.
     """
 
     def __init__(
@@ -136,6 +138,7 @@ class HMNet(SegmentationNetwork):
         fusion: FusionKind = "lmrf",
         skip: bool = True,
         stem_stride: Literal[2, 4] = 2,
+        renorm: bool = False,
     ) -> None:
         for name, value, choices in (
             ("block", block, get_args(BlockKind)),
@@ -158,3 +161,14 @@ class HMNet(SegmentationNetwork):
             deep_supervision=deep_supervision,
         )
         self.keys_to_in_proj = ("encoder.stem.0",)
+        if renorm:
+            _use_renorm(self)
+
+
+def _use_renorm(parent: nn.Module) -> None:
+    """A GroupNorm stretches a patch without tumour until something in it looks like one."""
+    for name, layer in parent.named_children():
+        if isinstance(layer, GroupNorm):
+            setattr(parent, name, BatchRenorm(layer.num_channels, relu=layer.relu))
+        elif not (isinstance(parent, Stage) and layer is parent.blocks):
+            _use_renorm(layer)

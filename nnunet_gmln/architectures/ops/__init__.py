@@ -15,10 +15,12 @@ from nnunet_gmln.architectures.ops.memory import recomputed
 from nnunet_gmln.architectures.ops.mixing import chain, pointwise
 from nnunet_gmln.architectures.ops.normalisation import (
     batch_norm,
+    batch_renorm,
     fold_batch_norm,
     group_norm_,
     layer_norm,
     norm_between_gates_,
+    norm_by_moments_,
 )
 from nnunet_gmln.architectures.ops.resampling import (
     add_upsampled_,
@@ -38,6 +40,7 @@ __all__ = [
     "add_upsampled_",
     "attention",
     "batch_norm",
+    "batch_renorm",
     "call_with_joint_cast",
     "chain",
     "channels_first",
@@ -54,6 +57,7 @@ __all__ = [
     "mix_lanes",
     "narrow_conv",
     "norm_between_gates_",
+    "norm_by_moments_",
     "once_per_weights",
     "pointwise",
     "recomputed",

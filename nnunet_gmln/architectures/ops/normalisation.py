@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnunet_gmln.architectures.ops.channelwise import affine, affine_of_two, gate, global_average, sums
 from nnunet_gmln.architectures.ops.convolution import as_bias, bias_dtype
-from nnunet_gmln.architectures.ops.forms import fuses_by_hand, is_traced, uses_cpu_kernels
+from nnunet_gmln.architectures.ops.forms import fuses_by_hand, is_traced, precise_dtype, uses_cpu_kernels
 from nnunet_gmln.architectures.ops.layout import channels_first, channels_last
 from nnunet_gmln.architectures.ops.memory import new_like
 
@@ -71,17 +71,50 @@ def batch_norm(x: Tensor, norm: BatchNorm, *, relu: bool = False) -> Tensor:
     assert norm.running_mean is not None and norm.running_var is not None
     assert norm.num_batches_tracked is not None and norm.momentum is not None
     voxels, channels = x.reshape(-1, x.shape[-1]), x.shape[-1]
-    count: Any = len(voxels)
-    share = None
-    if isinstance(norm, nn.SyncBatchNorm) and dist.is_initialized():
-        count = _sum_over_ranks(norm.running_mean.new_full((), count))
-        share = len(voxels) / count
+    share = _share_of_ranks(voxels) if isinstance(norm, nn.SyncBatchNorm) else None
+    count = len(voxels) if share is None else len(voxels) / share
     y, mean, variance = _normalise(voxels[None], norm.weight, norm.bias, channels, norm.eps, relu, share)
     with torch.no_grad():
         norm.running_mean.lerp_(mean.flatten(), norm.momentum)
         norm.running_var.lerp_(variance.flatten() * (count / (count - 1)), norm.momentum)
         norm.num_batches_tracked.add_(1)
     return y.view(x.shape)
+
+
+def batch_renorm(
+    x: Tensor, weight: Tensor, bias: Tensor, running: Tensor, momentum: Tensor, eps: float, *, relu: bool
+) -> Tensor:
+    """Moves `running`, the [2, C] means of x and x^2, towards the batch's on all ranks, and normalises by them.
+
+    The gradient is that of a batch norm whose weight and bias are corrected to give this result (Ioffe, 2017).
+    """
+    voxels = x.reshape(1, -1, x.shape[-1])
+    channels, share = x.shape[-1], _share_of_ranks(voxels[0])
+    with torch.no_grad():
+        moments = _grouped_sums(voxels, voxels, channels, share).view(2, -1) / voxels.shape[1]
+        running.lerp_(moments, momentum)
+        (mean, deviation), (usual_mean, usual_deviation) = (_standard(m, eps) for m in (moments, running))
+        ratio, offset = deviation / usual_deviation, (mean - usual_mean) / usual_deviation
+    y = _normalise(voxels, weight * ratio, bias.addcmul(weight, offset), channels, eps, relu, share)[0]
+    return y.view(x.shape)
+
+
+def norm_by_moments_(
+    x: Tensor, weight: Tensor, bias: Tensor, moments: Tensor, eps: float, *, relu: bool
+) -> Tensor:
+    """`batch_renorm` in evaluation mode. It may overwrite x if no gradient is wanted."""
+    mean, deviation = _standard(moments, eps)
+    scale = weight / deviation
+    shift = bias - mean * scale
+    if not torch.is_grad_enabled():
+        return affine(x, scale.expand(len(x), -1), shift.expand(len(x), -1), relu=relu, reuses_x=True)
+    y = shift.addcmul(x, scale).to(x.dtype)
+    return y.relu() if relu else y
+
+
+def _standard(moments: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    mean, mean_square = moments
+    return mean, (mean_square.addcmul(mean, mean, value=-1).clamp(min=0) + eps).sqrt()
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
@@ -112,6 +145,13 @@ def _normalise(
 
         return Normalise.apply(x.contiguous(), weight, bias, groups, eps, relu)
     return _Normalise.apply(x, weight, bias, groups, eps, relu, share, reuses_x)
+
+
+def _share_of_ranks(voxels: Tensor) -> Tensor | None:
+    """This rank's part of all ranks' [voxels, C]."""
+    if not dist.is_initialized():
+        return None
+    return len(voxels) / _sum_over_ranks(voxels.new_full((), len(voxels), dtype=precise_dtype(voxels)))
 
 
 def _sum_over_ranks(x: Tensor) -> Tensor:
