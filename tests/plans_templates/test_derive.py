@@ -19,7 +19,8 @@ def test_nnunet_builds_every_template_and_no_two_are_alike(lab):
         configuration = derive_plans(source, template)["configurations"]["3d_fullres"]
         assert configuration["data_identifier"] == "nnUNetPlans_3d_fullres"
         network = get_network_from_plans(*configuration["architecture"].values(), 4, 3, allow_init=False)
-        built.add((sum(p.numel() for p in network.parameters()), getattr(network.decoder, "skip", None)))
+        size, kinds = sum(p.numel() for p in network.parameters()), frozenset(map(type, network.modules()))
+        built.add((size, kinds, getattr(network.decoder, "skip", None)))
     assert len(built) == len(ours)
 
 
