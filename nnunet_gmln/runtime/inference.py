@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from math import inf
 from types import MethodType
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from nnunet_gmln.architectures.base import with_infinity_for_nan
+from nnunet_gmln.architectures.ops.weight_cache import tensors_of
 from nnunet_gmln.runtime.allocator import limit_heap
 from nnunet_gmln.runtime.choice import Report, choose
 from nnunet_gmln.runtime.graphs import Replayed, TensorFunction
@@ -152,15 +152,11 @@ class _Forward:
                 # The addresses are compared while the device works. Holding the tensors keeps the old ones valid.
                 held, replayed = self._recordings[network]
                 logits = replayed(images)[0]
-                if [t.data_ptr() for t in held] == [t.data_ptr() for t in _tensors_of(network)]:
+                if [t.data_ptr() for t in held] == [t.data_ptr() for t in tensors_of(network)]:
                     return logits
             replayed = Replayed(function, self._pool)
-            self._recordings[network] = [t.detach() for t in _tensors_of(network)], replayed
+            self._recordings[network] = [t.detach() for t in tensors_of(network)], replayed
             return replayed(images)[0]
-
-
-def _tensors_of(network: nn.Module) -> Iterator[Tensor]:
-    return chain(network.parameters(), network.buffers())
 
 
 def _own_forward(network: nn.Module) -> Callable[[Tensor], Any]:

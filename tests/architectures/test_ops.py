@@ -293,6 +293,24 @@ def test_upsample_nearest(form, with_gradient):
     assert torch.equal(actual, x.repeat_interleave(4, 1).repeat_interleave(4, 2).repeat_interleave(4, 3))
 
 
+@pytest.mark.parametrize("kind", [GroupNorm, BatchRenorm])
+def test_volumes_without_their_repeats_add_up_as_whole_ones(kind):
+    torch.manual_seed(0)
+    conv, norm, terms, expected = DepthwiseConv(16).double(), kind(16).double().eval(), [], 0
+    with torch.no_grad():
+        norm.weight.normal_(), norm.bias.normal_()
+        for factor in (1, 2, 4, 8):
+            x = torch.randn(2, 8 // factor, 24 // factor, 16 // factor, 16).double()
+            terms.append([ops.Repeated(x, (factor,)), ops.layers_after_upsampling(x, factor, conv, norm)])
+            whole = ops.channels_last(F.interpolate(ops.channels_first(x), scale_factor=factor))
+            expected += torch.cat([whole, norm(conv(whole))], -1)
+        kept = torch.randn_like(expected)
+        torch.testing.assert_close(
+            ops.rectified_sum_(kept, [], terms), (kept + expected).relu(), atol=1e-9, rtol=0
+        )
+    assert terms[-1][1].values.shape == (2, 3, 9, 6, 16)
+
+
 def test_upsampling_in_bf16_rounds_without_a_bias():
     torch.manual_seed(0)
     x = (torch.rand(1, 8, 8, 8, 32) + 0.5).bfloat16()

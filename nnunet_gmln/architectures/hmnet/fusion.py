@@ -33,9 +33,12 @@ class Upsampling(nn.Module):
         self.primary = pointwise_unit(inputs, outputs // 2 if is_light else outputs, relu=is_light)
         self.ghost = depthwise_unit(outputs // 2) if is_light else None
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor) -> list[Tensor] | list[ops.Repeated]:
         """The parts of the result's channels. All paths to one branch are added up before those are joined."""
-        x = ops.upsample_nearest(self.primary(x), self.factor)
+        x = self.primary(x)
+        if ops.keeps_repeats_out(x) and self.ghost is not None and not self.training:
+            return [ops.Repeated(x, (self.factor,)), ops.layers_after_upsampling(x, self.factor, *self.ghost)]
+        x = ops.upsample_nearest(x, self.factor)
         return [x] if self.ghost is None else [x, self.ghost(x)]
 
 

@@ -22,6 +22,7 @@ from nnunet_gmln.architectures.ops.normalisation import (
     norm_between_gates_,
     norm_by_moments_,
 )
+from nnunet_gmln.architectures.ops.repetition import Repeated, keeps_repeats_out, layers_after_upsampling
 from nnunet_gmln.architectures.ops.resampling import (
     add_upsampled_,
     double_then_conv,
@@ -36,6 +37,7 @@ from nnunet_gmln.architectures.ops.weight_cache import once_per_weights
 __all__ = [
     "Form",
     "Lanes",
+    "Repeated",
     "add_",
     "add_upsampled_",
     "attention",
@@ -53,7 +55,9 @@ __all__ = [
     "global_average",
     "group_norm_",
     "interleave",
+    "keeps_repeats_out",
     "layer_norm",
+    "layers_after_upsampling",
     "mix_lanes",
     "narrow_conv",
     "norm_between_gates_",

@@ -102,7 +102,7 @@ def _in_rows(x: Tensor) -> Tensor:
 
 
 def _along_rows(per_channel: Tensor, rows: Tensor) -> Tensor:
-    return per_channel.repeat(1, rows.shape[-1] // per_channel.shape[-1])
+    return per_channel[:, None].expand(-1, rows.shape[-1] // per_channel.shape[-1], -1).flatten(1)
 
 
 def _sums_by_batch_norm(x: Tensor, other: Tensor, channels: int) -> Tensor:
@@ -130,7 +130,9 @@ def _affine_by_slab(x: Tensor, scale: Tensor, shift: Tensor, relu: bool, y: Tens
 
 
 def _affine_of_slab(slab: Tensor, weight: Tensor, bias: Tensor, out: Tensor) -> Tensor:
-    """As a batch norm, since `addcmul` would copy a half-precision volume, or need the coefficients rounded."""
+    if slab.dtype == weight.dtype:
+        return torch.addcmul(bias, slab, weight, out=out)
+    # As a batch norm, since `addcmul` would copy a half-precision volume, or need the coefficients rounded.
     zero, one, unused = torch.zeros_like(weight), torch.ones_like(weight), weight.new_empty(0)
     return torch.native_batch_norm(slab, weight, bias, zero, one, False, 0.0, 0.0, out=(out, unused, unused))[
         0

@@ -44,12 +44,18 @@ def norm_between_gates_(
         return gate(x, second_gate(global_average(x)))
     moments = sums(x, x) / prod(x.shape[1:-1])
     of_gated = moments * torch.stack([first_gate, first_gate.square()])
-    scale, shift, *_ = _coefficients(
-        of_gated.unflatten(-1, (norm.num_groups, -1)), norm.weight, norm.bias, norm.eps
-    )
-    scale, shift = scale.flatten(1) * first_gate, shift.flatten(1)
+    scale, shift = lines_of(of_gated, norm)
+    scale = scale * first_gate
     weights = second_gate(torch.addcmul(shift, moments[0], scale))
     return affine(x, scale * weights, shift * weights, reuses_x=True)
+
+
+def lines_of(moments: Tensor, norm: nn.GroupNorm) -> tuple[Tensor, Tensor]:
+    """The norm's [B, C] scale and shift for a volume with these [2, B, C] means of x and x^2."""
+    scale, shift, *_ = _coefficients(
+        moments.unflatten(-1, (norm.num_groups, -1)), norm.weight, norm.bias, norm.eps
+    )
+    return scale.flatten(1), shift.flatten(1)
 
 
 def group_norm_and_average(

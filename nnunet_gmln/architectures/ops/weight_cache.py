@@ -4,16 +4,25 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, wraps
-from itertools import chain
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch._guards import detect_fake_mode
+from torch._utils import _flatten_dense_tensors
 
 from nnunet_gmln.architectures.ops.forms import is_traced
 
 _active_cache: ContextVar["WeightCache | None"] = ContextVar("weight_cache", default=None)
+
+
+def tensors_of(network: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers. This runs for each tile, and PyTorch's own walks take milliseconds."""
+    modules, tensors = [network], []
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+        tensors += [*module._parameters.values(), *module._buffers.values()]
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 class WeightCache:
@@ -34,8 +43,9 @@ class WeightCache:
 
         Values are compared because version counters miss `.data` edits and replayed CUDA graphs.
         """
-        tensors = chain(network.parameters(), network.buffers())
-        weights = torch.cat([tensor.reshape(-1) for tensor in tensors if tensor.is_floating_point()])
+        weights = _flatten_dense_tensors(
+            [tensor for tensor in tensors_of(network) if tensor.is_floating_point()]
+        )
         known = self._weights
         same_kind = known is not None and (known.device, known.dtype) == (weights.device, weights.dtype)
         if known is None or not same_kind or not torch.equal(known, weights):
