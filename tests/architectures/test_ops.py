@@ -47,12 +47,13 @@ def assert_same(form, op, definition, inputs):
 
 @every_form
 @pytest.mark.parametrize(("stride", "channels"), [(1, 16), (2, 20)])
-def test_depthwise_conv(form, stride, channels):
+@pytest.mark.parametrize("depth", [1, 3, 4])
+def test_depthwise_conv(form, stride, channels, depth):
     assert_same(
         form,
         lambda x, w, b: ops.depthwise_conv(x, w, b, stride=stride),
         lambda x, w, b: F.conv3d(x, w, b, stride, 1, groups=channels),
-        random((2, 3, 6, 5, channels), (channels, 1, 3, 3, 3), (channels,)),
+        random((2, depth, 6, 5, channels), (channels, 1, 3, 3, 3), (channels,)),
     )
 
 

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 
-from nnunet_gmln.architectures.ops import convolution, depthwise
+from nnunet_gmln.architectures.ops import convolution
 from nnunet_gmln.diagnostics.trial_table import workloads
 from nnunet_gmln.errors import InputError
 from nnunet_gmln.runtime import choice, examination
@@ -75,8 +75,8 @@ def test_onednns_garbage_on_a_small_grid_is_caught(monkeypatch):
     assert torch.equal(
         torch.autograd.grad(convolution.conv(x.bfloat16(), weight, groups=2).sum(), weight)[0], exact
     )
-    for module in (convolution, depthwise):
-        monkeypatch.setattr(module, "trips_onednn", lambda *_: False)
+    # A depthwise layer on such a grid then runs as this grouped convolution, unguarded.
+    monkeypatch.setattr(convolution, "trips_onednn", lambda *_: False)
     if torch.equal(
         torch.autograd.grad(convolution.conv(x.bfloat16(), weight, groups=2).sum(), weight)[0], exact
     ):

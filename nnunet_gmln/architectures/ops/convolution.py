@@ -164,7 +164,7 @@ def blocked_conv(
     """`conv` between grids of blocks, whose channels are ordered as (group, voxel in the block, channel)."""
     strides = tuple(stride * o // i for i, o in zip(input_block, output_block, strict=True))
     depth, height, width = (side // step for side, step in zip(x.shape[1:4], strides, strict=True))
-    together = groups if weight.shape[1] == 1 or output_block == VOXEL else 1  # no library likes tiny groups
+    together = _groups_together(groups, weight.shape[1], output_block)
     y = conv(
         x,
         merge_groups(fold_convolution(weight, stride, input_block, output_block, groups), groups, together),
@@ -175,3 +175,11 @@ def blocked_conv(
         activation=activation,
     )
     return y[:, :depth, :height, :width]
+
+
+def _groups_together(groups: int, inputs: int, output_block: Block) -> int:
+    """No library likes tiny groups. Those of single voxels are merged until they fill a vector."""
+    if inputs > 1 and output_block != VOXEL:
+        return 1
+    filling = max(1, VECTOR_WIDTH // inputs)
+    return filling if inputs > 1 and groups % filling == 0 else groups

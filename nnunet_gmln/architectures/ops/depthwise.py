@@ -8,8 +8,7 @@ from torch import Tensor
 
 from nnunet_gmln.architectures.ops.convolution import as_bias, conv, trips_onednn
 from nnunet_gmln.architectures.ops.folding import merge_groups
-from nnunet_gmln.architectures.ops.forms import form_for, uses_cpu_kernels
-from nnunet_gmln.architectures.ops.layout import channels_first
+from nnunet_gmln.architectures.ops.forms import form_for, precise_dtype, uses_cpu_kernels
 
 # Both libraries are faster with a block-diagonal kernel in groups of this many channels.
 _CUDNN_GROUP_WIDTH = 32
@@ -33,7 +32,7 @@ def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, str
 
 
 class _OnCpu(torch.autograd.Function):
-    """oneDNN's own depthwise convolution is fast, but only forwards."""
+    """oneDNN's own depthwise convolution is fast, but its gradients only in 2-D. So slices become samples."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int) -> Tensor:
@@ -43,16 +42,22 @@ class _OnCpu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight = ctx.saved_tensors
-        channels, together = len(weight), gcd(len(weight), _ONEDNN_GROUP_WIDTH)
-        gradient, kernel = gradient.contiguous(), merge_groups(weight, channels, together).to(x.dtype)
-        of_x, of_kernel, _ = torch.ops.aten.convolution_backward(
-            channels_first(gradient), channels_first(x), kernel, None, [ctx.stride] * 3, [1] * 3, [1] * 3,
-            False, [0] * 3, channels // together, [ctx.stride > 1, True, False],
-        )  # fmt: skip
-        of_weight = (
-            of_kernel.unflatten(0, (-1, together)).diagonal(0, 1, 2).movedim(-1, 1).reshape(weight.shape)
+        (x, weight), stride, dtype = ctx.saved_tensors, ctx.stride, precise_dtype(gradient)
+        of_x = (
+            conv(gradient, weight.flip(2, 3, 4), groups=len(weight)) if stride == 1 else torch.zeros_like(x)
         )
-        if ctx.stride > 1:
-            return of_x.movedim(1, -1), of_weight, None
-        return conv(gradient, weight.flip(2, 3, 4), groups=channels), of_weight, None
+        of_weight = torch.zeros_like(weight)
+        for tap in range(3):
+            first = int(tap == 0)  # of the result's slices whose tap lies inside x
+            read = slice(first * stride + tap - 1, None, stride)
+            count = min(x[:, read].shape[1], gradient.shape[1] - first)
+            if not count:
+                continue
+            of_slices, of_weight[:, :, tap], _ = torch.ops.aten.convolution_backward(
+                *(t[:, :count].to(dtype).flatten(0, 1).permute(0, 3, 1, 2) for t in (gradient[:, first:], x[:, read])),
+                weight[:, :, tap].to(dtype), None, [stride] * 2, [1] * 2, [1] * 2,
+                False, [0] * 2, len(weight), [stride > 1, True, False],
+            )  # fmt: skip
+            if stride > 1:
+                of_x[:, read][:, :count].add_(of_slices.permute(0, 2, 3, 1).unflatten(0, (-1, count)))
+        return of_x, of_weight, None
