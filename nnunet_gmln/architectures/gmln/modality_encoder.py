@@ -64,8 +64,8 @@ class ModalityEncoders(_EachModality):
         lanes = ops.Lanes.of_channels(x)
         y = [
             lanes.conv_relu(*self._kernel("point.0")),
-            ops.recomputed(lambda: self._two_layers(lanes, "near"), x),
-            ops.recomputed(lambda: self._two_layers(lanes, "far"), x),
+            lanes.two_convs_relu(self._kernel("near.0.0"), self.joined("near.1.0")),
+            lanes.two_convs_relu(self._kernel("far.0.0"), self.joined("far.1.0")),
             lanes.neighbourhood_sums().conv_relu(*self._kernel("pooled.0", 3**3)),
         ]
         norm: Any = self[0].norm
@@ -74,10 +74,6 @@ class ModalityEncoders(_EachModality):
             *(branch.with_norm_relu(w, b, norm.eps) for branch, w, b in by_branch), strict=True
         )
         return ModalityFeatures([*plain, *normalised], *self._identity_beside_residual())
-
-    def _two_layers(self, lanes: ops.Lanes, branch: str) -> ops.Lanes:
-        weight, bias = self.joined(f"{branch}.1.0")
-        return lanes.conv_relu(*self._kernel(f"{branch}.0.0"), before=weight).conv_relu(weight, bias)
 
     @ops.once_per_weights
     def _kernel(self, layer: str, divisor: int = 1) -> tuple[Tensor, Tensor]:

@@ -42,6 +42,9 @@ class TransformerBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
+        return ops.recomputed(self, lambda: self._layers(x), x, stride=4)  # only the first stage's are large
+
+    def _layers(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))
         return x + self.feed_forward(self.feed_forward_norm(x))
 

@@ -38,6 +38,10 @@ class Upsampling(nn.Module):
         x = self.primary(x)
         if ops.keeps_repeats_out(x) and self.ghost is not None and not self.training:
             return [ops.Repeated(x, (self.factor,)), ops.layers_after_upsampling(x, self.factor, *self.ghost)]
+        # Only the paths to the finest branch, at half of the patch's sides, are large.
+        return ops.recomputed(self, lambda: self._enlarged(x), x, stride=2 * self.factor)
+
+    def _enlarged(self, x: Tensor) -> list[Tensor]:
         x = ops.upsample_nearest(x, self.factor)
         return [x] if self.ghost is None else [x, self.ghost(x)]
 

@@ -74,8 +74,7 @@ class HMNetEncoder(nn.Module):
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        keeps_statistics = isinstance(self.stem[1], BatchRenorm)  # which a second run would move again
-        stem = self.stem(x) if keeps_statistics else ops.recomputed(lambda: self.stem(x), x)
+        stem = ops.recomputed(self.stem, lambda: self.stem(x), x)
         return stem, self.stages([self.stem_halvings(stem)])
 
 

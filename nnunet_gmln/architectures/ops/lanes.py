@@ -24,7 +24,7 @@ from nnunet_gmln.architectures.ops.forms import (
     uses_onednn,
 )
 from nnunet_gmln.architectures.ops.layout import COLUMN, OCTANT, VOXEL, Block, channels_first, pack
-from nnunet_gmln.architectures.ops.memory import new_like, slabs
+from nnunet_gmln.architectures.ops.memory import is_short_of_memory, new_like, run_again, slabs
 from nnunet_gmln.architectures.ops.normalisation import group_norm_and_average
 
 
@@ -56,22 +56,42 @@ class Lanes:
         sums = blocked_conv(self.values, ones, None, self.block, self.block, groups=self.count)
         return Lanes(sums, self.count, self.block)
 
-    def conv_relu(self, weight: Tensor, bias: Tensor, *, before: Tensor | None = None) -> "Lanes":
-        """A convolution in each lane. If another one follows, `before` is its weight."""
+    def conv_relu(self, weight: Tensor, bias: Tensor) -> "Lanes":
+        """A convolution in each lane."""
+        return self._conv(weight, bias, "relu")
+
+    def two_convs_relu(self, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> "Lanes":
+        """`conv_relu` with each weight and bias. Where memory is short, the first is made again for the gradient."""
+
+        def both(activation: Activation) -> Lanes:
+            return self._conv(*first, "relu", before=second[0])._conv(*second, activation)
+
+        if not is_short_of_memory(self.values):
+            return both("relu")
+        y = run_again(
+            lambda: both("none")
+        )  # which stops before the second convolution, as no ReLU needs its result
+        return replace(y, values=y.values.relu())
+
+    def _conv(
+        self, weight: Tensor, bias: Tensor, activation: Activation, before: Tensor | None = None
+    ) -> "Lanes":
+        """If another one follows, `before` is its weight."""
         block = result_block = self.block
         if self.block != OCTANT:
             # A CPU reads single voxels fastest, but is slow to give their gradients from columns.
             stays = before is not None and _wants_columns(before) and torch.is_grad_enabled()
             block = COLUMN if stays or _wants_columns(weight) else VOXEL
             result_block = COLUMN if stays else VOXEL
-        activation: Activation = "relu" if block == result_block else "none"  # the gradient needs its result
+        fused = activation if block == result_block else "none"  # the gradient needs its result
         values = blocked_conv(
-            self.values, weight, bias, self.block, block, groups=self.count, activation=activation
+            self.values, weight, bias, self.block, block, groups=self.count, activation=fused
         )
         if block != result_block:
             by_voxel = values.unflatten(-1, (self.count, *block, -1)).permute(0, 1, 5, 2, 6, 3, 7, 4, 8)
             sides = (side * voxels for side, voxels in zip(values.shape[1:4], block, strict=True))
-            values = by_voxel.reshape(len(values), *sides, -1).relu_()
+            values = by_voxel.reshape(len(values), *sides, -1)
+            values = values if activation == "none" else values.relu_()
         return Lanes(values, self.count, result_block)
 
     def with_norm_relu(self, weight: Tensor, bias: Tensor, eps: float) -> tuple["Lanes", "Lanes"]:

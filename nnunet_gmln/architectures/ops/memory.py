@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nnunet_gmln.architectures.ops.forms import uses_cpu_kernels
@@ -14,12 +14,20 @@ _LARGE_BATCH = 2**21  # voxels
 _CACHE_BYTES = 2**21  # of one core
 
 
-def recomputed[Result](layers: Callable[[], Result], x: Tensor) -> Result:
-    """Runs cheap layers on the volumes x again in the backward pass, where memory is short: in fp32 on a CPU."""
-    is_short = uses_cpu_kernels(x) and x.dtype.itemsize > 2 and x.shape[:4].numel() >= _LARGE_BATCH
-    if is_short and torch.is_grad_enabled():
-        return checkpoint(layers, use_reentrant=False, preserve_rng_state=False)
-    return layers()
+def is_short_of_memory(x: Tensor, stride: int = 1) -> bool:
+    """Training on a large batch in fp32 on a CPU is. x has 1 / `stride` of the patch's sides."""
+    is_large = x.shape[:4].numel() * stride**3 >= _LARGE_BATCH
+    return is_large and uses_cpu_kernels(x) and x.dtype.itemsize > 2 and torch.is_grad_enabled()
+
+
+def run_again[Result](layers: Callable[[], Result]) -> Result:
+    """Keeps nothing for the backward pass, which runs the layers until it has what it needs."""
+    return checkpoint(layers, use_reentrant=False, preserve_rng_state=False)
+
+
+def recomputed[Result](owner: nn.Module, layers: Callable[[], Result], x: Tensor, stride: int = 1) -> Result:
+    """For cheap layers on x. An `owner` with running statistics would move them twice, so it runs once."""
+    return run_again(layers) if is_short_of_memory(x, stride) and not list(owner.buffers()) else layers()
 
 
 def slabs(x: Tensor) -> list[tuple[slice, slice]]:
