@@ -68,9 +68,8 @@ class Lanes:
 
         if not is_short_of_memory(self.values):
             return both("relu")
-        y = run_again(
-            lambda: both("none")
-        )  # which stops before the second convolution, as no ReLU needs its result
+        # With the ReLU outside, the second run stops before the second convolution.
+        y = run_again(lambda: both("none"))
         return replace(y, values=y.values.relu())
 
     def _conv(
